@@ -1,0 +1,27 @@
+"""Train small transformers on three-digit addition, and measure what they learn."""
+
+from typing import TYPE_CHECKING
+
+from smoothrate._runkit.lazy import exports
+
+if TYPE_CHECKING:
+    from grokadd.analysis.helix_fit import fit_helix
+    from grokadd.experiment import train
+    from grokadd.stored_run import load_run
+    from grokadd.tokens import encode_number
+
+__all__ = ["encode_number", "fit_helix", "load_run", "train"]
+
+__getattr__ = exports(
+    __name__,
+    {
+        "encode_number": "tokens",
+        "fit_helix": "analysis.helix_fit",
+        "load_run": "stored_run",
+        "train": "experiment",
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

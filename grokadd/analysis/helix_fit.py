@@ -1,0 +1,121 @@
+"""How much of a set of number embeddings is a helix (Kantamneni and Tegmark, 2025).
+
+Row a is regressed on [a, sin(2πa/T), cos(2πa/T)] for each period T.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from smoothrate._runkit.checks import InputError, check_real
+
+Floats = NDArray[np.float64]
+
+MAX_ROWS, MAX_COLUMNS = 5000, 65_536
+_PERMUTATIONS = 999
+
+
+@dataclass(frozen=True, kw_only=True)
+class HelixFit:
+    """Shares are of the variance about the mean row."""
+
+    periods: list[float]
+    r2: float  # with an intercept
+    r2_paper: float  # without, as published: a perfect straight line scores only 0.257
+    chance: float  # the mean of `r2` over random embeddings
+    lookup: float  # its mean over embeddings that are a random vector for each last digit
+    p_value: float  # of `r2`, against shuffled rows
+    linear: float  # the share of the line alone
+    circular: float  # what the circles add to it
+    importance: list[float]  # power at 1/T over the mean power; 1 for noise
+
+
+def _centred(matrix: ArrayLike) -> Floats:
+    if hasattr(matrix, "detach"):  # a torch tensor
+        matrix = matrix.detach().cpu().double().numpy()
+    try:
+        rows = np.asarray(matrix, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError("the matrix is not a rectangular array of numbers; give one") from None
+    if rows.ndim != 2 or not (2 <= len(rows) <= MAX_ROWS and 1 <= rows.shape[1] <= MAX_COLUMNS):
+        raise InputError(
+            f"the matrix has shape {rows.shape}; give (numbers, width), "
+            f"at most ({MAX_ROWS}, {MAX_COLUMNS})"
+        )
+    if not np.isfinite(rows).all():
+        raise InputError("the matrix holds NaN or infinity; give finite numbers")
+    if (rows == rows[0]).all():
+        raise InputError("all rows of the matrix are equal; give one that varies")
+    rows = rows / np.abs(rows).max()
+    return rows - rows.mean(axis=0)
+
+
+def _span(columns: Floats) -> Floats:
+    """An orthonormal basis; it drops the sine at T = 2, which is zero, and repeated periods."""
+    vectors, sizes, _ = np.linalg.svd(columns, full_matrices=False)
+    return vectors[:, sizes > 1e-9 * sizes[0]]
+
+
+def _share(span: Floats, rows: Floats) -> float:
+    return float(((span.T @ rows) ** 2).sum() / (rows**2).sum())
+
+
+def spectrum(matrix: ArrayLike, frequencies: ArrayLike) -> Floats:
+    """Power at each frequency, summed over dimensions, over the mean of all non-zero ones."""
+    rows = _centred(matrix)
+    waves = np.exp(-2j * np.pi * np.outer(np.asarray(frequencies), np.arange(len(rows))))
+    mean_power = len(rows) * (rows**2).sum() / (len(rows) - 1)  # by Parseval
+    return (np.abs(waves @ rows) ** 2).sum(axis=1) / mean_power
+
+
+def circle_coordinates(matrix: ArrayLike, period: float) -> Floats:
+    """(numbers, 2): the rows projected on the plane of the fitted circle."""
+    rows = _centred(matrix)
+    basis = _basis(len(rows), [period])
+    directions = np.linalg.lstsq(basis - basis.mean(axis=0), rows)[0][1:]
+    return rows @ np.linalg.qr(directions.T)[0]
+
+
+def _basis(count: int, periods: Sequence[float]) -> Floats:
+    a = np.arange(count)
+    angles = 2 * np.pi * a[:, None] / np.array(periods)
+    return np.column_stack([a / count, np.sin(angles), np.cos(angles)])
+
+
+def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
+    """Fit a helix to a matrix whose row a is the embedding of the number a."""
+    rows, periods = _centred(matrix), np.atleast_1d(periods).tolist()
+    for period in periods or [None]:
+        check_real("a period", period, 2)
+    if len(rows) < 2 * len(periods) + 3:
+        raise InputError(
+            f"{len(rows)} rows are too few for {len(periods)} period(s); "
+            f"give at least {2 * len(periods) + 3}"
+        )
+    basis = _basis(len(rows), periods)
+    span = _span(basis - basis.mean(axis=0))
+    r2, linear = _share(span, rows), _share(_span(basis[:, :1] - basis[:, :1].mean()), rows)
+    digits = np.eye(10)[np.arange(len(rows)) % 10]
+    rng = np.random.default_rng(0)
+    compact = np.linalg.qr(rows.T, mode="r").T  # the same inner products, in few columns
+    shuffled = np.array([_share(rng.permutation(span), compact) for _ in range(_PERMUTATIONS)])
+    return HelixFit(
+        periods=periods,
+        r2=r2,
+        r2_paper=_share(_span(basis), rows),
+        chance=span.shape[1] / (len(rows) - 1),
+        lookup=_share(span, digits - digits.mean(axis=0)),
+        p_value=float((1 + (shuffled >= r2).sum()) / (1 + _PERMUTATIONS)),
+        linear=linear,
+        circular=r2 - linear,
+        importance=spectrum(rows, 1 / np.array(periods)).tolist(),
+    )
+
+
+def helix_r2(matrix: ArrayLike, period: float = 10) -> float:
+    """`fit_helix(matrix).r2` alone, cheap enough for every evaluation."""
+    rows = _centred(matrix)
+    basis = _basis(len(rows), [period])
+    return _share(_span(basis - basis.mean(axis=0)), rows)

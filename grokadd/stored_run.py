@@ -1,0 +1,101 @@
+"""A run, read back from its folder."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from grokadd.checkpoints import Tensors, latest_checkpoint, load_tensors
+from grokadd.engines import TorchEngine
+from grokadd.evaluation import decode
+from grokadd.model import Transformer
+from grokadd.problems import SPLITS, Ids, encode_prompts, operands
+from grokadd.questions import operand_pairs
+from grokadd.settings import KIND, Plan, plan_from_config
+from grokadd.tokens import NUMBER_TOKENS, PAD
+from grokadd.training import model_for, splits_for, task_for
+from smoothrate._runkit.checks import InputError, check_choice
+from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
+from smoothrate._runkit.storage import DamagedFile, read_json
+
+MODEL = "model.safetensors"
+EMBEDDINGS = "embeddings.safetensors"
+METRICS = "metrics.jsonl"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """`history` holds the rows of `metrics.jsonl`; `result` is None until the run has ended."""
+
+    folder: Path
+    model: Transformer = field(repr=False)
+    history: list[dict[str, Any]] = field(repr=False)
+    result: dict[str, Any] | None = field(repr=False)
+    _plan: Plan = field(repr=False)
+    _embeddings: Tensors = field(repr=False)
+
+    def answer(self, problems: Iterable[str]) -> list[int | None]:
+        """The model's greedy answers; None where it gives no number."""
+        pairs = operand_pairs(problems, self._plan.settings.operation)
+        return decode(TorchEngine(self.model), task_for(self._plan), pairs)
+
+    @torch.no_grad()
+    def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
+        """The residual stream after each layer, (layers, problems, tokens, width).
+
+        The tokens are `BOS a + b =`. Places past the end of a shorter problem hold NaN.
+        """
+        pairs = operand_pairs(problems, self._plan.settings.operation)
+        if not len(pairs):
+            raise InputError("problems is empty; give at least one")
+        prompts = encode_prompts(pairs, self._plan.settings.tokens)
+        tokens = torch.from_numpy(prompts).long().to(self.model.head.weight.device)
+        streams = torch.stack(self.model.eval().residual_streams(tokens)).cpu().numpy()
+        streams[:, prompts == PAD] = np.nan
+        return streams
+
+    def embeddings(self, step: int | None = None) -> NDArray[np.float32]:
+        """The embeddings of 0..99, (100, width): at the end, or at the evaluation of `step`."""
+        if step is None:
+            return self.model.embedding.weight.detach()[:NUMBER_TOKENS].cpu().numpy().copy()
+        if str(step) not in self._embeddings:
+            raise InputError(f"step {step!r} was not evaluated; take a step from run.history")
+        return self._embeddings[str(step)].numpy().copy()
+
+    def problems(self, split: str) -> Ids:
+        """The operands (k, 2) of "train", "validation" or "test"."""
+        check_choice("split", split, SPLITS)
+        return operands(splits_for(self._plan)[split])
+
+
+def _read_history(path: Path) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    except (OSError, ValueError):
+        raise DamagedFile(f"{path} is missing or damaged; restore it") from None
+
+
+def load_run(folder: str | PathLike[str]) -> Run:
+    """Open a run folder. An unfinished run opens at its latest checkpoint."""
+    path = as_path("folder", folder)
+    plan = plan_from_config(read_config(path / CONFIG, KIND))
+    if (path / RESULT).exists():
+        result, history = read_json(path / RESULT), _read_history(path / METRICS)
+        weights, embeddings = (load_tensors(path / name)[0] for name in (MODEL, EMBEDDINGS))
+    elif checkpoint := latest_checkpoint(path):
+        result, history = None, checkpoint.progress.history
+        weights, embeddings = checkpoint.weights, checkpoint.embeddings
+    else:
+        raise InputError(f"{path} holds no weights yet; let its training run first")
+    model = model_for(plan).eval()
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError:
+        raise DamagedFile(f"the weights in {path} do not fit its {CONFIG}; restore it") from None
+    return Run(path, model, history, result, plan, embeddings)

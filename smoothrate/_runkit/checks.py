@@ -1,0 +1,34 @@
+"""The error for bad input, and the checks that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the value and the cure."""
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} is {value!r}; give a whole number from {low:,} to {high:,}")
+
+
+def check_real(
+    name: str, value: object, low: float, high: float = math.inf, *, strict: bool = False
+) -> None:
+    """Require a finite number in [low, high], or in (low, high] if `strict`."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (strict and number == low):
+        lower = f"above {low:g}" if strict else f"of at least {low:g}"
+        upper = f" and at most {high:g}" if math.isfinite(high) else ""
+        raise InputError(f"{name} is {value!r}; give a finite number {lower}{upper}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+
+
+def check_seed(name: str, value: object) -> None:
+    check_integer(name, value, 0, 2**63 - 1)

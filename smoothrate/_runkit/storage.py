@@ -1,0 +1,62 @@
+"""Files that are either whole or absent, and strict, versioned JSON."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.text import read_text
+
+FORMAT = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+class DamagedFile(InputError):
+    """A stored file that cannot be read."""
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step, so a kill or a full disk leaves the old file as it was."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(content: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomic(path, to_json(content))
+
+
+def check_format(path: Path, version: object) -> None:
+    if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+        raise DamagedFile(f'{path} has no valid "format" number; give a file that a run wrote')
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}; "
+            "upgrade smoothrate to open it"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, less its format number."""
+    if not path.is_file():
+        raise InputError(f"there is no file {path}; check the path")
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DamagedFile(f"{path} is not valid JSON ({error}); repair or replace it") from None
+    check_format(path, content.pop("format", None) if isinstance(content, dict) else None)
+    return content

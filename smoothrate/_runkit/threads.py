@@ -1,0 +1,83 @@
+"""Thread counts, and a team of threads for kernels that release the GIL."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+_budget: ContextVar[int | None] = ContextVar("thread_budget", default=None)
+
+
+def core_count() -> int:
+    """Cores that this process may use, within its affinity mask and container quota."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def thread_budget() -> int:
+    """Threads for one computation: the enclosing `limit_threads`, OMP_NUM_THREADS, or all cores."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    return _budget.get() or (int(requested) if requested.isdecimal() else 0) or core_count()
+
+
+@contextmanager
+def limit_threads(count: int) -> Iterator[None]:
+    """Hold our kernels, and the BLAS and torch loaded so far, to `count` threads; then restore."""
+    with ExitStack() as stack:
+        stack.callback(_budget.reset, _budget.set(count))
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        stack.enter_context(threadpool_limits(count))
+        yield
+
+
+class ThreadTeam(ThreadPoolExecutor):
+    def __init__(self, size: int, initializer: Callable[[], None] | None = None) -> None:
+        super().__init__(size, initializer=initializer)
+        self.size = size
+
+    def each(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
+        """`work` on every item, with the outcomes in the items' order."""
+        return list(self.map(work, items))
+
+
+@contextmanager
+def training_team(size: int) -> Iterator[ThreadTeam]:
+    """Threads that each run torch and BLAS alone, with denormals flushed to zero.
+
+    Denormals slow late training. The mode is per thread, so the caller's is left untouched.
+    """
+    import torch
+
+    def prepare() -> None:
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)
+
+    with limit_threads(1), ThreadTeam(size, initializer=prepare) as team:
+        yield team
+
+
+def over_ranges(work: Callable[[int, int], object], count: int, grain: int) -> None:
+    """Call `work(start, stop)` over `range(count)` in pieces of `grain`, on the thread budget."""
+    starts = range(0, count, grain)
+    threads = min(len(starts), thread_budget()) if len(starts) > 1 else 1
+
+    def piece(start: int) -> None:
+        work(start, min(start + grain, count))
+
+    if threads == 1:
+        for start in starts:
+            piece(start)
+        return
+    with ThreadTeam(threads) as team:
+        team.each(piece, starts)

@@ -1,0 +1,226 @@
+"""γ-smooth spaces over channels × offsets, and their dyadic blocks.
+
+A block is a level s ≥ 0 for each coordinate. Level 0 holds the frequency 0, and level s the 2^s
+frequencies with 2^(s−1) ≤ |r| < 2^s. Truncation at T keeps the blocks with γ(s) < T.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from smoothrate._runkit.checks import InputError, check_integer, check_real
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+MAX_RADIUS = 4096
+MAX_CHANNELS = 4096
+MAX_COORDINATES = 1_000_000
+MAX_TERMS = 5_000_000
+MAX_ENTRIES = 100_000_000  # terms × active coordinates
+_DECIMALS = 9  # γ is rounded, so that sums which are equal on paper tie
+
+
+@dataclass(frozen=True)
+class Blocks:
+    active: Integers  # flat indices into `a` of the coordinates with a < T
+    levels: NDArray[np.int8]  # (blocks, active)
+    gamma: Floats
+
+    @property
+    def sizes(self) -> Integers:
+        return 2 ** self.levels.sum(axis=1, dtype=np.int64)
+
+
+def offset_ranks(radius: int) -> Integers:
+    """For offsets −V..V, their places 1, 2, 3, … in the order 0, +1, −1, +2, …"""
+    offsets = np.arange(-radius, radius + 1)
+    return 2 * np.abs(offsets) + (offsets <= 0)
+
+
+def _smoothness_array(a: ArrayLike) -> Floats:
+    try:
+        array = np.array(a, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError("a is not a rectangular array of numbers; give one") from None
+    if array.size == 0:
+        raise InputError("a is empty; give at least one smoothness")
+    if not (valid := np.isfinite(array) & (array > 0)).all():
+        raise InputError(f"a holds {array[~valid].flat[0]:g}; smoothness must be finite and above 0")
+    return array
+
+
+class Space(ABC):
+    """`a[c, V + j]` is the smoothness of channel c at offset j, for j in −V..V."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, a: ArrayLike) -> None:
+        array = _smoothness_array(a)
+        if array.ndim != 2 or array.shape[1] % 2 == 0:
+            raise InputError(
+                f"a has shape {array.shape}; give (channels, 2V+1), or pass a flat list to "
+                f"{type(self).__name__}.from_offsets"
+            )
+        array.flags.writeable = False
+        self.a = array
+
+    @classmethod
+    def from_offsets(
+        cls, a: Sequence[float], *, radius: int | None = None, channels: int = 1
+    ) -> Self:
+        """The space whose first channel has smoothness `a` at offsets 0, +1, −1, +2, …
+
+        Any other coordinate, on channel c = 1, 2, … at place k = 1, 2, … of that order, is
+        smoother. With e = max(1, c·k − len(a)) it gets max(a) + 1.5·e in a mixed space, and
+        10·max(a)·e² in an anisotropic one, where it lowers a† a little.
+        """
+        listed = _smoothness_array(a)
+        if listed.ndim != 1:
+            raise InputError(f"a has shape {listed.shape}; from_offsets takes a flat list")
+        radius = len(listed) // 2 if radius is None else radius
+        check_integer("radius", radius, len(listed) // 2, MAX_RADIUS)
+        check_integer("channels", channels, 1, MAX_CHANNELS)
+        check_integer("channels × (2·radius + 1)", channels * (2 * radius + 1), 1, MAX_COORDINATES)
+        ranks = offset_ranks(radius)
+        excess = np.maximum(1, np.arange(1, channels + 1)[:, None] * ranks - len(listed))
+        full = cls._smoother(listed.max(), excess.astype(np.float64))
+        full[0, ranks <= len(listed)] = listed[ranks[ranks <= len(listed)] - 1]
+        return cls(full)
+
+    @staticmethod
+    @abstractmethod
+    def _smoother(smoothest: float, excess: Floats) -> Floats: ...
+
+    @staticmethod
+    @abstractmethod
+    def _combine(left: Floats, right: Floats) -> Floats:
+        """γ of two groups of coordinates together."""
+
+    @property
+    @abstractmethod
+    def a_dagger(self) -> float:
+        """The effective smoothness a†."""
+
+    @property
+    def exponent(self) -> float:
+        """2a†/(2a† + 1): the theorem has risk fall as n to minus this power."""
+        return 2 * self.a_dagger / (2 * self.a_dagger + 1)
+
+    @property
+    def channels(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def radius(self) -> int:
+        return self.a.shape[1] // 2
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.a.tolist()})"
+
+
+class Mixed(Space):
+    """γ(s) = Σ a·s. The roughest coordinate alone sets the rate: a† = min a."""
+
+    kind = "mixed"
+
+    @staticmethod
+    def _smoother(smoothest: float, excess: Floats) -> Floats:
+        return smoothest + 1.5 * excess
+
+    @staticmethod
+    def _combine(left: Floats, right: Floats) -> Floats:
+        return left + right
+
+    @property
+    def a_dagger(self) -> float:
+        return float(self.a.min())
+
+
+class Anisotropic(Space):
+    """γ(s) = max a·s. Every coordinate counts: a† = 1/Σ(1/a)."""
+
+    kind = "anisotropic"
+
+    @staticmethod
+    def _smoother(smoothest: float, excess: Floats) -> Floats:
+        return 10 * smoothest * excess**2
+
+    @staticmethod
+    def _combine(left: Floats, right: Floats) -> Floats:
+        return np.maximum(left, right)
+
+    @property
+    def a_dagger(self) -> float:
+        return float(1 / (1 / self.a).sum())
+
+
+SPACES: dict[str, type[Space]] = {"mixed": Mixed, "anisotropic": Anisotropic}
+
+
+def check_space(space: object) -> None:
+    if not isinstance(space, Space):
+        raise InputError(f"space is a {type(space).__name__}; give a Mixed or Anisotropic space")
+
+
+def kept_blocks(space: Space, truncation: float) -> Blocks:
+    """The blocks with γ(s) < truncation. Terms are counted as they come, and refused in time."""
+    check_real("truncation", truncation, 1e-6)
+    bound = round(truncation, _DECIMALS)
+    active = np.flatnonzero(space.a.round(_DECIMALS) < bound)
+    limit = min(MAX_TERMS, MAX_ENTRIES // max(1, len(active)))
+    levels, gamma, sizes = np.zeros((1, len(active)), np.int8), np.zeros(1), np.ones(1)
+    for column, a in enumerate(space.a.flat[active]):
+        parts, count, level = [(levels, gamma, sizes)], sizes.sum(), 1
+        while True:
+            raised = space._combine(gamma, np.full_like(gamma, a * level))
+            keep = raised.round(_DECIMALS) < bound
+            if not keep.any():
+                break
+            count += 2.0**level * sizes[keep].sum()
+            if count > limit:
+                raise InputError(
+                    f"truncation {truncation:g} keeps more than {limit:,} terms, too many for "
+                    "memory; use a lower truncation, smaller sizes or a smoother space"
+                )
+            parts.append((levels[keep], raised[keep], 2.0**level * sizes[keep]))
+            parts[-1][0][:, column] = level
+            level += 1
+        levels, gamma, sizes = (np.concatenate(part) for part in zip(*parts, strict=True))
+    return Blocks(active, levels, gamma.round(_DECIMALS))
+
+
+def truncation_for(space: Space, terms: int) -> float:
+    """A truncation that keeps the fewest whole blocks with at least `terms` terms."""
+    step = space.a_dagger / 2
+    truncation = step
+    while (blocks := kept_blocks(space, truncation)).sizes.sum() < terms:
+        truncation += step
+    order = np.argsort(blocks.gamma)
+    last = blocks.gamma[order][np.searchsorted(np.cumsum(blocks.sizes[order]), terms)]
+    return float(blocks.gamma[blocks.gamma > last].min(initial=truncation))
+
+
+def ordered_terms(space: Space, blocks: Blocks) -> tuple[NDArray[np.int32], Integers]:
+    """Frequencies (terms, active) from rough to smooth, and the block of each.
+
+    The order is by γ, then by Σ a·log₂(2|r|) over non-zero r, then lexicographic. So a lower
+    truncation's terms are a prefix of a higher one's. Stored sweeps rely on this order.
+    """
+    sizes = blocks.sizes
+    block = np.repeat(np.arange(len(sizes)), sizes)
+    place = np.arange(len(block)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    frequencies = np.empty((len(block), len(blocks.active)), np.int32)
+    cost = np.zeros(len(block))
+    for column, a in enumerate(space.a.flat[blocks.active]):
+        count = 2 ** blocks.levels[block, column].astype(np.int64)
+        place, digit = np.divmod(place, count)
+        r = np.where(digit >= count // 2, digit, digit - count + 1)
+        frequencies[:, column] = r
+        cost += a * np.log2(np.maximum(2 * np.abs(r), 1))
+    order = np.lexsort((*frequencies.T[::-1], cost.round(_DECIMALS), blocks.gamma[block]))
+    return frequencies[order], block[order]
