@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from grokadd.names import HEADS
 from grokadd.tokens import EQUALS, MAX_LENGTH, PAD, VOCABULARY
+from smoothrate._runkit.seeds import seeded
 
 
 
@@ -75,7 +76,8 @@ class Transformer(nn.Module):
         self.width, self.dropout, self.prenorm = width, dropout, architecture == "prenorm"
         self.embedding = nn.Embedding(VOCABULARY, width)
         if self.prenorm:
-            self.positions = nn.Parameter(torch.randn(MAX_LENGTH, width))
+            nn.init.normal_(self.embedding.weight, std=0.5)
+            self.positions = nn.Parameter(0.5 * torch.randn(MAX_LENGTH, width))
         else:
             self.register_buffer("positions", sinusoidal_positions(MAX_LENGTH, width))
         self.layers = nn.ModuleList(Layer(width, dropout, self.prenorm) for _ in range(layers))
@@ -101,6 +103,5 @@ def build_model(
     width: int, layers: int, architecture: str, dropout: float = 0.0, seed: int = 0
 ) -> Transformer:
     """A model initialised from `seed`, leaving the caller's random state as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return Transformer(width, layers, architecture, dropout)

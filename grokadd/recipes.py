@@ -72,24 +72,30 @@ PAPER = Recipe(
     clip=1.0,
 )
 
+# Tuned on validation accuracy, with seeds from 100 up.
 FAST = Recipe(
     architecture="prenorm",
     dropout=0.0,
     answer_only=True,
     batch=256,
-    steps=3000,
+    steps=1400,
     optimizer="muon",
     lr=0.02,
-    weight_decay=0.03,
-    embedding_rate=1.5,
-    head_rate=0.25,
-    beta2=0.99,
+    weight_decay=0.05,
+    embedding_rate=4.0,
+    head_rate=0.4,
+    momentum=0.9,
+    beta2=0.95,
+    clip=1.0,
     warmup=50,
     decay_share=0.6,
-    cell_weights=(10, 30, 95, 30, 90, 855, 95, 855, 900),
+    # Cells of unequal lengths teach the model to split a token into digits, which is the hard part.
+    cell_weights=(20, 100, 600, 100, 250, 550, 600, 550, 800),
     group=4,
 )
 
-STUDY = replace(FAST, architecture="paper", dropout=0.1, cell_weights=None, group=1, lr=0.01)
+STUDY = replace(
+    FAST, architecture="paper", dropout=0.1, cell_weights=None, group=1, lr=0.01, steps=3000
+)
 
 RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER}

@@ -9,14 +9,18 @@
 """
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
-from smoothrate._runkit.simd import lanes, load, store, zeros
+from smoothrate._runkit.simd import lanes, load, store, total, zeros
 from smoothrate._runkit.threads import over_ranges
 from smoothrate.spaces import Floats, Integers
+
+Places = NDArray[np.uint32]  # positions in the table of harmonics
 
 _POINTS = 32
 _LANES = lanes(_POINTS)
@@ -27,63 +31,62 @@ _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1))
 _COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
 
 
-def basis_matrix(points: Floats, frequencies: NDArray[np.integer]) -> Floats:
-    """ψ_r at each point, (points, terms), in plain NumPy: for those who need the matrix itself."""
-    basis = np.ones((len(points), len(frequencies)))
-    for x, r in zip(points.T, frequencies.T, strict=True):
-        distinct, places = np.unique(r, return_inverse=True)
-        phase = 2 * np.pi * np.outer(x, np.abs(distinct)) + np.pi / 2 * (distinct < 0)
-        basis *= np.where(distinct == 0, 1, np.sqrt(2) * np.sin(phase))[:, places]
-    return basis
+class FourierBasis:
+    """A set of terms, prepared for the kernels.
 
-
-class FourierSeries:
-    """A series prepared for the kernel.
-
-    `frequencies` is (terms, coordinates). Coordinate i of a point that starts at flat position p of
-    the input is read at p + columns[i].
+    `frequencies` is (terms, coordinates). A row of the input `x` holds `outputs` points, `stride`
+    numbers apart, and a point's coordinate i is `columns[i]` numbers past its start.
     """
 
-    def __init__(
-        self, frequencies: NDArray[np.integer], coefficients: Floats, columns: Integers
-    ) -> None:
-        weights = coefficients * np.sqrt(2) ** np.count_nonzero(frequencies, axis=1)
+    def __init__(self, frequencies: NDArray[np.integer], columns: Integers, stride: int = 0) -> None:
+        self._size, self._stride = len(frequencies), stride
+        source = np.arange(len(frequencies))
+        factors = np.sqrt(2) ** np.count_nonzero(frequencies, axis=1)
         reach = np.abs(frequencies).max(axis=0, initial=0)
         order = np.argsort(-reach, kind="stable")[: np.count_nonzero(reach)]
         frequencies, columns, scales = frequencies[:, order], columns[order], np.ones(len(order))
         if reach.max(initial=0) >= _SPLIT_FROM:
-            frequencies, weights = _split_first(frequencies, weights)
+            frequencies, source, signs = _split_first(frequencies)
+            factors = signs * factors[source]
             columns, scales = np.insert(columns, 1, columns[0]), np.insert(scales, 1, _RADIX)
         reach = np.abs(frequencies).max(axis=0, initial=0).astype(np.int64)
         self._coordinates = (columns.astype(np.int64), scales, reach)
-        self._terms = _group_terms(_table_rows(frequencies, reach), weights)
-        self._grain = _POINTS * math.ceil(_WORK_PER_PIECE / (len(weights) + 100) / _POINTS)
+        # Term source[i], times factors[i], adds to the kernels' product number product[i].
+        product, self._products = _group_products(_table_rows(frequencies, reach))
+        self._source, self._factors, self._product = source, factors, product
+        self._grain = _POINTS * math.ceil(_WORK_PER_PIECE / (len(source) + 100) / _POINTS)
 
-    def __call__(self, x: Floats, outputs: int = 1, stride: int = 0) -> Floats:
-        """Values (len(x), outputs); a row's points start `stride` apart. `x` is C-contiguous."""
+    def _arguments(self, x: Floats, outputs: int) -> tuple[object, ...]:
+        layout = (x.reshape(-1), math.prod(x.shape[1:]), outputs, self._stride)
+        return (layout, self._coordinates, *self._products)
+
+    def combine(self, coefficients: Floats, x: Floats, outputs: int = 1) -> Floats:
+        """Σ_r c_r·ψ_r at each point, (len(x), outputs). `x` is C-contiguous."""
+        weights = np.bincount(self._product, self._factors * coefficients[self._source])
         values = np.empty((len(x), outputs))
-        layout = (x.reshape(-1), math.prod(x.shape[1:]), outputs, stride)
-
-        def piece(start: int, stop: int) -> None:
-            _evaluate(*layout, *self._coordinates, *self._terms, start, stop, values.reshape(-1))
-
+        piece = partial(_combine, *self._arguments(x, outputs), weights, values.reshape(-1))
         over_ranges(piece, values.size, self._grain)
         return values
 
+    def correlate(self, values: Floats, x: Floats) -> Floats:
+        """Σ_points value·ψ_r for each term: the transpose of `combine`."""
+        piece = partial(_correlate, *self._arguments(x, values.shape[1]), values.reshape(-1))
+        sums = np.sum(over_ranges(piece, values.size, self._grain), axis=0)
+        return np.bincount(self._source, self._factors * sums[self._product], self._size)
 
-def _split_first(
-    frequencies: NDArray[np.integer], weights: Floats
-) -> tuple[NDArray[np.integer], Floats]:
-    """Rewrite the first coordinate x as two, x and 32x, by the angle-sum formulas."""
+
+def _split_first(frequencies: NDArray[np.integer]) -> tuple[Integers, Integers, Integers]:
+    """Rewrite the first coordinate x as two, x and 32x: new terms, their sources and signs."""
     r, rest = frequencies[:, 0], frequencies[:, 1:]
     q, m = np.divmod(np.abs(r), _RADIX)
     sine = r > 0
     # sin(m + q) = sin m cos q + cos m sin q;  cos(m + q) = cos m cos q − sin m sin q
     with_cosine = np.column_stack([np.where(sine, m, -m), -q, rest])
     with_sine = np.column_stack([np.where(sine, -m, m), q, rest])
-    keep = np.concatenate([~sine | (m > 0), (q > 0) & (sine | (m > 0))])  # sin 0 is not row 0
-    weights = np.concatenate([weights, np.where(sine, weights, -weights)])
-    return np.concatenate([with_cosine, with_sine])[keep], weights[keep]
+    keep = np.concatenate([~sine | (m > 0), (q > 0) & (sine | (m > 0))])  # drops factors sin 0
+    source = np.tile(np.arange(len(r)), 2)
+    signs = np.concatenate([np.ones_like(r), np.where(sine, 1, -1)])
+    return np.concatenate([with_cosine, with_sine])[keep], source[keep], signs[keep]
 
 
 def _table_rows(frequencies: NDArray[np.integer], reach: Integers) -> Integers:
@@ -97,15 +100,16 @@ def _table_rows(frequencies: NDArray[np.integer], reach: Integers) -> Integers:
     return rows
 
 
-def _group_terms(rows: Integers, weights: Floats) -> tuple[NDArray[np.generic], ...]:
-    """Merge equal terms, and group those that share all factors but the first."""
+def _group_products(rows: Integers) -> tuple[Integers, tuple[Places, Integers, Places]]:
+    """Number the distinct products, and group those that share all factors but the first."""
     order = np.lexsort(rows.T)
-    rows, weights = rows[order], weights[order]
-    distinct = np.flatnonzero(np.diff(rows, axis=0, prepend=-1).any(axis=1))
-    rows, weights = rows[distinct], np.add.reduceat(weights, distinct)
+    is_new = np.diff(rows[order], axis=0, prepend=-1).any(axis=1)
+    product = np.empty(len(rows), np.int64)
+    product[order] = np.cumsum(is_new) - 1
+    rows = rows[order[is_new]]
     starts = np.flatnonzero(np.diff(rows[:, 1:], axis=0, prepend=-1).any(axis=1))
     places = (rows * _POINTS).astype(np.uint32)
-    return places[:, 0].copy(), weights, np.append(starts, len(rows)), places[starts, 1:].copy()
+    return product, (places[:, 0].copy(), np.append(starts, len(rows)), places[starts, 1:].copy())
 
 
 @inline
@@ -136,37 +140,73 @@ def _tabulate(turns: Floats, reach: int, table: Floats, at: int) -> None:
         store(table, at + (2 * r + 1) * _POINTS, sine)
 
 
-@kernel
-def _evaluate(
-    x: Floats, row_size: int, outputs: int, stride: int,
-    columns: Integers, scales: Floats, reach: Integers,
-    inner: NDArray[np.uint32], weights: Floats, groups: Integers, shared: NDArray[np.uint32],
-    start: int, stop: int, values: Floats,
-) -> None:  # fmt: skip
+@inline
+def _new_table(reach: Integers) -> Floats:
     memory = np.ones((2 * reach.sum() + 2) * _POINTS)
-    table = memory[-np.int64(memory.ctypes.data // np.uint64(8)) % 8 :]  # on a cache line
-    origins, buffer = np.empty(_POINTS, np.int64), np.empty(_POINTS)
-    for first in range(start, stop, _POINTS):
+    return memory[-np.int64(memory.ctypes.data // np.uint64(8)) % 8 :]  # on a cache line
+
+
+@inline
+def _fill_table(
+    table: Floats, layout: tuple, coordinates: tuple, first: int, stop: int, buffer: Floats
+) -> None:
+    """The harmonics of the 32 points from `first`; lanes past `stop` repeat the last point."""
+    (x, row_size, outputs, stride), (columns, scales, reach) = layout, coordinates
+    origins = np.empty(_POINTS, np.int64)
+    row, output = divmod(first, outputs)
+    for lane in range(_POINTS):
+        origins[lane] = row * row_size + output * stride
+        if first + lane + 1 < stop:
+            row, output = (row + 1, 0) if output + 1 == outputs else (row, output + 1)
+    at = _POINTS
+    for i in range(len(columns)):
         for lane in range(_POINTS):
-            row, output = divmod(min(first + lane, stop - 1), outputs)
-            origins[lane] = row * row_size + output * stride
-        at = _POINTS
-        for i in range(len(columns)):
-            for lane in range(_POINTS):
-                buffer[lane] = scales[i] * x[origins[lane] + columns[i]]
-            if reach[i] > 0:
-                _tabulate(buffer, reach[i], table, at)
-            at += 2 * reach[i] * _POINTS
+            buffer[lane] = scales[i] * x[origins[lane] + columns[i]]
+        if reach[i] > 0:
+            _tabulate(buffer, reach[i], table, at)
+        at += 2 * reach[i] * _POINTS
+
+
+@inline
+def _times_shared(part: Any, table: Floats, shared: Places, group: int) -> Any:
+    for slot in range(shared.shape[1]):
+        if shared[group, slot] == 0:
+            break
+        part *= load(table, shared[group, slot], _LANES)
+    return part
+
+
+@kernel
+def _combine(
+    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, shared: Places,
+    weights: Floats, values: Floats, start: int, stop: int,
+) -> None:  # fmt: skip
+    table, buffer = _new_table(coordinates[2]), np.empty(_POINTS)
+    for first in range(start, stop, _POINTS):
+        _fill_table(table, layout, coordinates, first, stop, buffer)
         result = zeros(table, _LANES)
         for group in range(len(shared)):
             part = zeros(table, _LANES)
-            for term in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
-                part += weights[term] * load(table, inner[term], _LANES)
-            for slot in range(shared.shape[1]):
-                if shared[group, slot] == 0:
-                    break
-                part *= load(table, shared[group, slot], _LANES)
-            result += part
+            for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
+                part += weights[i] * load(table, inner[i], _LANES)
+            result += _times_shared(part, table, shared, group)
         store(buffer, 0, result)
         for lane in range(min(_POINTS, stop - first)):
             values[first + lane] = buffer[lane]
+
+
+@kernel
+def _correlate(
+    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, shared: Places,
+    values: Floats, start: int, stop: int,
+) -> Floats:  # fmt: skip
+    table, buffer, sums = _new_table(coordinates[2]), np.empty(_POINTS), np.zeros(len(inner))
+    for first in range(start, stop, _POINTS):
+        _fill_table(table, layout, coordinates, first, stop, buffer)
+        for lane in range(_POINTS):
+            buffer[lane] = values[first + lane] if first + lane < stop else 0.0
+        for group in range(len(shared)):
+            part = _times_shared(load(buffer, 0, _LANES), table, shared, group)
+            for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
+                sums[i] += total(part * load(table, inner[i], _LANES))
+    return sums

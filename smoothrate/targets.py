@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
 from smoothrate.floor import term_variances
-from smoothrate.fourier import FourierSeries
+from smoothrate.fourier import FourierBasis
 from smoothrate.spaces import Floats, Space, check_space, kept_blocks, ordered_terms
 
 MAX_VALUES = 2**30  # numbers in one array of inputs or frequencies
@@ -37,7 +37,6 @@ class Target:
         self._blocks = kept_blocks(space, truncation)
         self._terms, self._block_of = ordered_terms(space, self._blocks)
         self.coefficients = np.array(coefficients, np.float64)
-        self.coefficients.flags.writeable = False  # the kernel keeps a prepared copy
 
     @property
     def frequencies(self) -> NDArray[np.int32]:
@@ -69,24 +68,31 @@ class Target:
         else:
             points = qmc.Sobol(len(counts), seed=0).random(_QUADRATURE_POINTS)
         terms = self._terms[members][:, levels > 0]
-        series = FourierSeries(terms, self.coefficients[members], np.arange(len(counts)))
-        values = np.abs(series(np.ascontiguousarray(points)))
+        basis = FourierBasis(terms, np.arange(len(counts)))
+        values = np.abs(basis.combine(self.coefficients[members], np.ascontiguousarray(points)))
         return _power_sum(values, self.p) / len(values) ** (1 / self.p)
 
-    @cached_property
-    def _series(self) -> FourierSeries:
+    def _first_terms(self, count: int) -> FourierBasis:
+        channels = self.space.channels
         channel, place = np.unravel_index(self._blocks.active, self.space.a.shape)
-        return FourierSeries(self._terms, self.coefficients, place * self.space.channels + channel)
+        return FourierBasis(self._terms[:count], place * channels + channel, stride=channels)
+
+    @cached_property
+    def _basis(self) -> FourierBasis:
+        return self._first_terms(len(self._terms))
 
     def __call__(self, x: ArrayLike) -> Floats:
         """(n, length, channels) → (n, length − 2V). Output i belongs to token i + V."""
-        x = np.ascontiguousarray(x, dtype=np.float64)
+        try:
+            x = np.ascontiguousarray(x, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise InputError("x is not a rectangular array of numbers; give one") from None
         channels, window = self.space.a.shape
         if x.ndim != 3 or x.shape[1] < window or x.shape[2] != channels:
             raise InputError(f"x has shape {x.shape}; give (n, length ≥ {window}, {channels})")
         if not math.isfinite(x.sum()):
             raise InputError("x holds NaN or infinity; give numbers in [0, 1]")
-        return self._series(x, x.shape[1] - window + 1, channels)
+        return self._basis.combine(self.coefficients, x, x.shape[1] - window + 1)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the target to one `.npz` file, which `load_target` reads."""
@@ -127,6 +133,8 @@ def sample_data(
     target: Target, n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
 ) -> tuple[Floats, Floats]:
     """Uniform inputs (n, outputs + 2V, channels), and outputs (n, outputs) with N(0, noise²)."""
+    if not isinstance(target, Target):
+        raise InputError(f"target is a {type(target).__name__}; give one from sample_target")
     check_integer("n", n, 1, MAX_VALUES)
     check_integer("outputs", outputs, 1, MAX_VALUES)
     check_real("noise", noise, 0)

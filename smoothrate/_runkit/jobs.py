@@ -5,6 +5,7 @@ folder. An exception or a dead worker costs one job: it comes back as a `Failure
 """
 
 import os
+import signal
 import threading
 import time
 from collections import deque
@@ -15,8 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from smoothrate._runkit.checks import InputError, check_integer
-from smoothrate._runkit.device import resolve_device
+from smoothrate._runkit.checks import InputError, check_choice, check_integer
+from smoothrate._runkit.device import DEVICES, resolve_device
 from smoothrate._runkit.threads import core_count, limit_threads
 
 Job = TypeVar("Job")
@@ -40,18 +41,25 @@ class Resources:
     workers: int | None = None
     threads: int | None = None  # of each worker
     scheduler: str | None = None
+    in_process: bool = False  # no isolation from crashes, but debuggers work
 
     def __post_init__(self) -> None:
         for name in ("workers", "threads"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, MAX_WORKERS)
         if self.scheduler is not None:
+            check_choice("device", self.device, DEVICES)  # the workers' GPUs are not visible here
             return
         resolve_device(self.device)
         if (asked := (self.workers or 1) * (self.threads or 1)) > core_count():
             raise InputError(
                 f"workers × threads is {asked}, and there are {core_count()} cores; ask for fewer"
             )
+
+    def check_scheduler(self) -> None:
+        """Refuse an address where nobody answers, while nothing is written yet."""
+        if self.scheduler is not None:
+            _connect(self.scheduler).close()
 
     @property
     def local_workers(self) -> int:
@@ -69,12 +77,12 @@ def _card_count(device: str) -> int:
 
 def _attempt(work: Work[Job], device: str, threads: int, slot: int | None, job: Job) -> Any:
     """`slot` numbers the worker among those on its machine, and picks its card."""
+    import torch  # before the thread limit, which covers only what is loaded
+
     try:
         with ExitStack() as stack:
             device = resolve_device(device)
             if device == "cuda" and slot is not None:
-                import torch
-
                 stack.enter_context(torch.cuda.device(slot % torch.cuda.device_count()))
             stack.enter_context(limit_threads(threads))
             return work(job, device)
@@ -84,17 +92,21 @@ def _attempt(work: Work[Job], device: str, threads: int, slot: int | None, job: 
 
 def run_jobs(work: Work[Job], jobs: Sequence[Job], resources: Resources) -> Outcomes[Job]:
     """Yield (job, outcome or Failure) as each ends. Closing the generator stops the workers."""
-    if jobs:
-        attempt = partial(_attempt, work, resources.device, resources.threads or 1)
-        if resources.scheduler is None:
-            yield from _on_processes(attempt, jobs, min(len(jobs), resources.local_workers))
-        else:
-            yield from _on_cluster(attempt, jobs, resources.scheduler)
+    if not jobs:
+        return
+    threads = resources.threads or 1
+    attempt = partial(_attempt, work, resources.device, threads)
+    if resources.scheduler is not None:
+        yield from _on_cluster(attempt, jobs, resources.scheduler)
+    elif resources.in_process:
+        yield from ((job, attempt(None, job)) for job in jobs)
+    else:
+        yield from _on_processes(attempt, jobs, min(len(jobs), resources.local_workers), threads)
 
 
 def _exit_with(parent: int) -> None:
     """After `kill -9` on the parent, a worker must not compute on for nobody."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -104,11 +116,13 @@ def _exit_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _on_processes(attempt: Callable[..., Any], jobs: Sequence[Job], workers: int) -> Outcomes[Job]:
+def _on_processes(attempt: Callable[..., Any], jobs: Sequence[Job], workers: int, threads: int) -> Outcomes[Job]:
     # A pool for each worker: a crash breaks its whole pool, and so can be laid on the right job.
     from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
-    new_pool = partial(ProcessPoolExecutor, 1, initializer=_exit_with, initargs=(os.getpid(),))
+    limits = {f"{name}_NUM_THREADS": str(threads) for name in ("OMP", "OPENBLAS", "MKL")}
+    start = {"initializer": _exit_with, "initargs": (os.getpid(),), "env": limits}
+    new_pool = partial(ProcessPoolExecutor, 1, **start)
     pools = [new_pool() for _ in range(workers)]
     waiting = deque((job, False) for job in jobs)
     idle, running = list(range(workers)), {}
@@ -147,7 +161,7 @@ def _on_worker(attempt: Callable[..., Any], job: Job) -> Any:
         return attempt(int(suffix) if suffix.isdecimal() else None, job)
 
 
-def connect(address: str) -> Any:
+def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
@@ -160,7 +174,7 @@ def connect(address: str) -> Any:
 
 def _on_cluster(attempt: Callable[..., Any], jobs: Sequence[Job], address: str) -> Outcomes[Job]:
     # The scheduler waits for workers as long as it takes, and reruns the jobs of one that dies.
-    with connect(address) as client:
+    with _connect(address) as client:
         from distributed import KilledWorker, as_completed
 
         futures = {

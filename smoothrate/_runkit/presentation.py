@@ -50,6 +50,11 @@ def plain_text(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
+def literal(text: str) -> str:
+    """A user's text, so that matplotlib neither reads it as a formula nor hides it."""
+    return " ".join(text.split()).replace("$", r"\$").replace("_", "\u200b_", text.startswith("_"))
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A Markdown table, padded so that it also reads well in a terminal."""
     cells = [[plain_text(str(cell)) for cell in row] for row in (header, *rows)]

@@ -67,17 +67,15 @@ def training_team(size: int) -> Iterator[ThreadTeam]:
         yield team
 
 
-def over_ranges(work: Callable[[int, int], object], count: int, grain: int) -> None:
-    """Call `work(start, stop)` over `range(count)` in pieces of `grain`, on the thread budget."""
+def over_ranges(work: Callable[[int, int], Outcome], count: int, grain: int) -> list[Outcome]:
+    """`work(start, stop)` over `range(count)` in pieces of `grain`, on the thread budget."""
     starts = range(0, count, grain)
     threads = min(len(starts), thread_budget()) if len(starts) > 1 else 1
 
-    def piece(start: int) -> None:
-        work(start, min(start + grain, count))
+    def piece(start: int) -> Outcome:
+        return work(start, min(start + grain, count))
 
     if threads == 1:
-        for start in starts:
-            piece(start)
-        return
+        return [piece(start) for start in starts]
     with ThreadTeam(threads) as team:
-        team.each(piece, starts)
+        return team.each(piece, starts)

@@ -1,0 +1,65 @@
+"""How the built-in networks grow with the sample: a rule fixed before any fit.
+
+It sees the number of observations m, σ and a†, and nothing else of the target. A sweep stores
+these constants, so it goes on with them whatever later releases choose. They were tuned for low
+risk, never for slope, on targets that no reported run uses.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+from smoothrate._runkit.checks import check_integer, check_real
+
+_REFERENCE = 4096  # the constants are the values at this many observations
+_MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRule:
+    # The transformer.
+    modes: float = 1.5  # times (m/σ²)^(1/(2a†+1)), the theorem's width
+    max_modes: int = 160
+    width: int = 32
+    steps: float = 500
+    batch: float = 512
+    growth: float = 0.35  # steps and batch grow as this power
+    rate: float = 0.03
+    penalty: float = 11.0
+    penalty_growth: float = 0.2
+    length_scale: float = 0.3
+    bend: float = 0.6
+    head_power: float = 1.0
+    band_power: float = 0.001
+    max_heads: int = 12
+    # The loop that trains every other network.
+    loop_width: int = 64
+    loop_steps: float = 800
+    loop_batch: int = 256
+    loop_rate: float = 0.01
+    loop_decay: float = 0.1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if field.type is int:
+                check_integer(field.name, getattr(self, field.name), 1, 4096)
+            else:
+                check_real(field.name, getattr(self, field.name), 0, 1e6, strict=True)
+
+    def _grown(self, value: float, size: float) -> int:
+        return min(_MAX_STEPS, math.ceil(value * (size / _REFERENCE) ** min(self.growth, 1)))
+
+    def mode_count(self, information: float, a_dagger: float) -> int:
+        """`information` is m/σ²."""
+        return 4 + min(self.max_modes, int(self.modes * information ** (1 / (2 * a_dagger + 1))))
+
+    def step_count(self, information: float) -> int:
+        return max(100, self._grown(self.steps, information))
+
+    def batch_size(self, observations: int) -> int:
+        return min(observations, self._grown(self.batch, observations))
+
+    def weight_penalty(self, information: float) -> float:
+        return self.penalty * (information / _REFERENCE) ** min(self.penalty_growth, 1) / information
+
+    def loop_step_count(self, information: float) -> int:
+        return max(100, self._grown(self.loop_steps, information))

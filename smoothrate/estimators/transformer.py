@@ -1,0 +1,122 @@
+"""The `transformer` estimator: a one-block member of the paper's class, fitted in two parts.
+
+As in the proof, each head fetches one channel at one offset, and a sparse ReLU network does the
+rest. Where the heads look is found by a greedy search on the training sample (`head_search.py`),
+in turns with gradient descent on the ReLU network (`spline.py`). Predictions come from the
+assembled `network.Transformer`, so what is scored is in the class by construction.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from smoothrate.estimators.head_search import head_evidence, worthy
+from smoothrate.estimators.loop import predict_in_pieces
+from smoothrate.estimators.network import POSITION_SIZE, Block, Transformer
+from smoothrate.estimators.spline import Schedule, SplineNetwork, matern_modes, train_spline
+from smoothrate.estimators.spline_kernels import Singles
+from smoothrate.estimators.task import Task
+from smoothrate.spaces import Floats
+
+_ROUNDS = 4
+_PILOT_SHARE = 4  # a fit that only guides the search takes this many times fewer steps
+_MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
+_FEWEST_KNOTS = 33
+_BUNDLE = 8  # ReLUs that make one rounded unit, to within bend/128
+
+
+class SearchedTransformer:
+    """`eager` trains by autograd on the CPU too, as the reference for the fused kernel."""
+
+    def __init__(self, task: Task, eager: bool = False) -> None:
+        self.task = task
+        self._torch_device = task.device if eager or task.device != "cpu" else None
+
+    def _schedule(self, heads: int) -> Schedule:
+        task, rule = self.task, self.task._rule
+        count = rule.mode_count(task._information, task.a_dagger)
+        knots, width = max(2 * count + 1, _FEWEST_KNOTS), rule.width
+        while (heads * knots + 2) * (_BUNDLE * width + 2) > (task.max_nonzeros or np.inf):
+            if width > 4 and 2 * width > knots:
+                width //= 2
+            elif knots > 3:
+                knots -= 1
+            else:
+                break
+        return Schedule(
+            modes=matern_modes(task.a_dagger, rule.length_scale, min(count, knots - 1), knots),
+            width=width,
+            steps=rule.step_count(task._information),
+            batch=rule.batch_size(task.n * task.outputs),
+            rate=rule.rate,
+            bend=rule.bend,
+            head_power=rule.head_power,
+            band_power=rule.band_power,
+            penalty=rule.weight_penalty(task._information),
+        )
+
+    def _fetch(self, x: Floats, heads: list[int]) -> Singles:
+        z = np.empty((len(x), self.task.outputs, len(heads)), np.float32)
+        for head, coordinate in enumerate(heads):
+            place, channel = divmod(coordinate, self.task.channels)
+            z[..., head] = x[:, place : place + self.task.outputs, channel]
+        return z.reshape(z.shape[0] * z.shape[1], len(heads))
+
+    def _train(self, z: Singles, y: Floats, pilot: bool) -> SplineNetwork:
+        schedule = self._schedule(z.shape[1])
+        if pilot:
+            schedule = replace(schedule, steps=schedule.steps // _PILOT_SHARE)
+        labels = y.ravel().astype(np.float32)
+        return train_spline(z, labels, schedule, self.task.seed, self._torch_device)
+
+    def fit(self, x: Floats, y: Floats) -> None:
+        task, x = self.task, np.ascontiguousarray(x)
+        most = min(task._rule.max_heads, task.channels * (2 * task.radius + 1))
+        heads: list[int] = []
+        for _ in range(_ROUNDS):
+            z = self._fetch(x, heads)
+            residual = y - self._train(z, y, pilot=True)(z).reshape(y.shape) if heads else y
+            prior = (task.noise, task.a_dagger, task._rule.length_scale)
+            found = worthy(head_evidence(x, residual, z, *prior), heads)
+            heads = [*heads, *found.tolist()][:most]
+            if not len(found) or len(heads) == most:
+                break
+        self.spline = self._train(self._fetch(x, heads), y, pilot=False)
+        self.heads, self.model = heads, _assemble(task, heads, self.spline, float(np.abs(y).max()))
+        self.model.constrain(task.max_weight, task.max_nonzeros)
+        self.details = {"heads": len(heads), **self.model.size()}
+
+    def predict(self, x: Floats) -> Floats:
+        return predict_in_pieces(self.model.to(self.task.device), x)
+
+
+@torch.no_grad()
+def _assemble(task: Task, heads: list[int], spline: SplineNetwork, clip: float) -> Transformer:
+    """A token holds its position, its channels, and a slot that each head writes to."""
+    count, knots, width = spline.tables.shape
+    slots = POSITION_SIZE + task.channels + torch.arange(count)
+    block = Block(task.radius, count, [int(slots[-1]) + 1, count * (knots - 1), _BUNDLE * width, 1])
+    model = Transformer(task.channels, [block], clip).double()
+    model.embedding[POSITION_SIZE : POSITION_SIZE + task.channels] = torch.eye(task.channels)
+    for head, coordinate in enumerate(heads):
+        place, channel = divmod(coordinate, task.channels)
+        model.aim(block, head, place - task.radius, _MARGIN)
+        block.value[head, slots[head], POSITION_SIZE + channel] = 1
+
+    # A piecewise-linear g is g(0) + Σ_k (its change of slope at t_k)·relu(z − t_k).
+    tables = torch.from_numpy(spline.tables).double()
+    slopes = tables.diff(dim=1) * (knots - 1)
+    kinks = slopes.diff(dim=1, prepend=torch.zeros_like(slopes[:, :1])).flatten(0, 1).T
+    # ReLU commutes with scale, so sharing the kinks' size between two layers keeps B small.
+    gain = kinks.abs().max().clamp(min=1).sqrt()
+    hinges, mixing, readout = block.linears()
+    hinges.weight.zero_()
+    hinges.weight[torch.arange(len(hinges.weight)), slots.repeat_interleave(knots - 1)] = gain
+    hinges.bias.copy_(-gain * torch.arange(knots - 1.0).double().repeat(count) / (knots - 1))
+    shifts = spline.bend * ((2 * torch.arange(_BUNDLE).double() + 1) / _BUNDLE - 1)
+    mixing.weight.copy_((kinks / gain).repeat(_BUNDLE, 1))
+    mixing.bias.copy_((torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel())
+    readout.weight.copy_(torch.from_numpy(spline.readout).repeat(_BUNDLE) / _BUNDLE)
+    readout.bias.fill_(spline.constant)
+    return model

@@ -1,0 +1,39 @@
+"""What a user may choose for a sweep. Free of numerics, so that `--help` can import it."""
+
+from dataclasses import dataclass
+
+KIND = "smoothrate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    space: str = "mixed"
+    """mixed (γ = Σ a·s) or anisotropic (γ = max a·s)."""
+    a: tuple[float, ...] = (1.0, 2.5, 4.0)
+    """Smoothness of offsets 0, +1, -1, +2, … on the first channel."""
+    radius: int | None = None
+    """Tokens on each side of an output; by default just enough for --a. Added ones are smoother."""
+    channels: int = 1
+    """Numbers in a token. Added ones are smoother."""
+    permute_channels: bool = False
+    """Shuffle the channels in each repeat, so that only ridge knows which matter."""
+    outputs: int = 1
+    """Outputs of each sequence."""
+    noise: float = 1.0
+    """The noise's standard deviation; the target's variance is about 1."""
+    sizes: tuple[int, ...] = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
+    """Numbers of sequences, validation included; at least three."""
+    repeats: int = 60
+    """Targets; each is fitted at every size."""
+    estimators: tuple[str, ...] = ("transformer", "ridge")
+    """transformer, transformer-plain, ridge, mlp, cnn, knn, or your own as module:factory."""
+    truncation: float | None = None
+    """Keep the blocks with γ below this; by default enough for the largest size."""
+    max_weight: float | None = None
+    """Bound B on the size of the transformers' weights."""
+    max_nonzeros: int | None = None
+    """Bound S on the non-zeros in the transformers' ReLU network."""
+    tolerance: float = 0.05
+    """How far from theory an exponent may lie and still be consistent."""
+    seed: int = 0
+    """Seed of targets, samples and initial weights."""
