@@ -17,19 +17,19 @@ _MAX_STEPS = 100_000
 @dataclass(frozen=True, kw_only=True)
 class TrainingRule:
     # The transformer.
-    modes: float = 1.5  # times (m/σ²)^(1/(2a†+1)), the theorem's width
-    max_modes: int = 160
+    modes: float = 2.2  # times (m/σ²)^(1/(2a†+1)), the theorem's width
+    max_modes: int = 128
     width: int = 32
-    steps: float = 500
-    batch: float = 512
+    steps: float = 700
+    batch: float = 800
     growth: float = 0.35  # steps and batch grow as this power
-    rate: float = 0.03
-    penalty: float = 11.0
-    penalty_growth: float = 0.2
+    rate: float = 0.022
+    penalty: float = 8.5
+    penalty_growth: float = 0.15
     length_scale: float = 0.3
     bend: float = 0.6
-    head_power: float = 1.0
-    band_power: float = 0.001
+    head_power: float = 1.0  # how hard weak heads are penalised
+    band_power: float = 0.3  # and weak octaves of modes
     max_heads: int = 12
     # The loop that trains every other network.
     loop_width: int = 64
