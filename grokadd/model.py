@@ -19,7 +19,6 @@ from grokadd.tokens import EQUALS, MAX_LENGTH, PAD, VOCABULARY
 from smoothrate._runkit.seeds import seeded
 
 
-
 def sinusoidal_positions(length: int, width: int) -> Tensor:
     angles = torch.arange(length)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
@@ -96,7 +95,9 @@ class Transformer(nn.Module):
         """Cross-entropy summed over the scored positions, with shapes that the data cannot change."""
         targets = torch.where(scored_positions(tokens, answer_only), tokens[:, 1:], PAD)
         logits = self(tokens[:, :-1]).flatten(0, 1)
-        return functional.cross_entropy(logits, targets.flatten(), ignore_index=PAD, reduction="sum")
+        return functional.cross_entropy(
+            logits, targets.flatten(), ignore_index=PAD, reduction="sum"
+        )
 
 
 def build_model(

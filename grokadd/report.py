@@ -65,7 +65,11 @@ def _helix_section(helix: dict[str, Any]) -> str:
         ("chance", f"{helix['chance']:.3f}", "R² of random embeddings, a third of it linear"),
         ("lookup", f"{helix['lookup']:.3f}", "R² of a random vector for each last digit"),
         ("p-value", f"{helix['p_value']:.3f}", "against 999 shuffles of the rows"),
-        ("R² as published", f"{helix['r2_paper']:.3f}", "no intercept; the paper has .261 at (64, 4)"),
+        (
+            "R² as published",
+            f"{helix['r2_paper']:.3f}",
+            "no intercept; the paper has .261 at (64, 4)",
+        ),
         ("importance", f"{helix['importance'][0]:.2f}", "power at 1/10 over the mean; 1 for noise"),
     ]
     return f"## Helix\n\n{table(['measure', 'value', 'meaning'], rows)}\n\n![helix](helix.png)"

@@ -40,7 +40,9 @@ class WeightedCells:
         self.ids, self.size, self.seed = np.sort(ids), batch, seed
         self.shape = (-(-batch // group), group)
         cells = cell_index(self.ids)
-        mass = np.concatenate([[0], np.cumsum(np.array(weights)[cells] / np.bincount(cells)[cells])])
+        mass = np.concatenate(
+            [[0], np.cumsum(np.array(weights)[cells] / np.bincount(cells)[cells])]
+        )
         self._inner_edges = mass[1:-1]
         self._operand_edges = mass[np.searchsorted(self.ids, OPERANDS * np.arange(OPERANDS + 1))]
 

@@ -110,7 +110,9 @@ def _checked(settings: Settings) -> Settings:
     if settings.width % HEADS:
         raise InputError(f"width is {settings.width}; give a multiple of {HEADS}, the head count")
     check_integer("layers", settings.layers, 1, MAX_LAYERS)
-    check_integer("12 × width² × layers", 12 * settings.width**2 * settings.layers, 1, MAX_PARAMETERS)
+    check_integer(
+        "12 × width² × layers", 12 * settings.width**2 * settings.layers, 1, MAX_PARAMETERS
+    )
     check_choice("tokens", settings.tokens, DIRECTIONS)
     check_choice("curriculum", settings.curriculum, CURRICULA)
     check_choice("operation", settings.operation, SIGNS)
@@ -145,7 +147,9 @@ def resolve(values: dict[str, Any], base: Recipe | None = None) -> Plan:
     plan = Plan(replace(settings, **filled, eval_every=every), base)
     if settings.curriculum != "none":
         if not plan.first_cells:
-            raise InputError(f"a curriculum starts on {', '.join(IMBALANCED_MIX)}; add one to cells")
+            raise InputError(
+                f"a curriculum starts on {', '.join(IMBALANCED_MIX)}; add one to cells"
+            )
         if not 0 < plan.phase_change < steps:
             raise InputError(
                 f"phase_share {settings.phase_share:g} of {steps} steps leaves a phase empty; "

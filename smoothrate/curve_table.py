@@ -51,12 +51,16 @@ def _split(text: str, separator: str) -> list[Row]:
     if separator == " ":
         rows = [(i, line.split()) for i, line in enumerate(text.splitlines(), 1)]
     else:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True
+        )
         try:
             rows = [(reader.line_num, cells) for cells in reader]
         except csv.Error:
             return []
-    stripped = ((line, [cell.strip(" \t\xa0\u200b\ufeff") for cell in cells]) for line, cells in rows)
+    stripped = (
+        (line, [cell.strip(" \t\xa0\u200b\ufeff") for cell in cells]) for line, cells in rows
+    )
     return [
         (line, cells)
         for line, cells in stripped
@@ -83,7 +87,9 @@ def _table(path: Path) -> tuple[list[str] | None, list[Row], str]:
         raise InputError(f"{path} has no rows with a size and an error; give a table of both")
     first = next(i for i, (_, cells) in enumerate(rows) if _is_data(cells))
     above = [
-        i for i in range(first) if sum(map(bool, rows[i][1])) >= 2 and not any(map(is_numeral, rows[i][1]))
+        i
+        for i in range(first)
+        if sum(map(bool, rows[i][1])) >= 2 and not any(map(is_numeral, rows[i][1]))
     ]
     if not above:
         return None, rows[first:], separator
@@ -95,7 +101,9 @@ def _table(path: Path) -> tuple[list[str] | None, list[Row], str]:
 def _named(header: list[str], name: str) -> int:
     places = [i for i, cell in enumerate(header) if _words(cell) == _words(name)]
     if len(places) != 1:
-        raise InputError(f"{len(places)} columns are called {name!r}; choose from {', '.join(header)}")
+        raise InputError(
+            f"{len(places)} columns are called {name!r}; choose from {', '.join(header)}"
+        )
     return places[0]
 
 
@@ -132,14 +140,21 @@ def _choose(header: list[str], rows: list[Row], asked: Columns) -> dict[str, lis
         if len(places[role]) != 1:
             raise InputError(
                 f"cannot tell which of {', '.join(filter(None, header))} is the {role}; "
-                f"name it with --{role}" + (", or name several for a curve each" * (role == "error"))
+                f"name it with --{role}"
+                + (", or name several for a curve each" * (role == "error"))
             )
     for i, name in enumerate(header):
         labels = {cells[i] for _, cells in rows if i < len(cells) and _is_data(cells)} - {""}
-        sizes = [cells[places["size"][0]] for _, cells in rows if _is_data(cells) and len(cells) > places["size"][0]]
+        sizes = [
+            cells[places["size"][0]]
+            for _, cells in rows
+            if _is_data(cells) and len(cells) > places["size"][0]
+        ]
         several = 1 < len(labels) <= len(sizes) / 3 and len(set(sizes)) < len(sizes)
         if not places["group"] and i not in taken() and not numeric[i] and several:
-            raise InputError(f"the column {name!r} may name several curves; pass --group {name!r}, or drop it")
+            raise InputError(
+                f"the column {name!r} may name several curves; pass --group {name!r}, or drop it"
+            )
     return places
 
 
@@ -171,8 +186,12 @@ def read_curves(path: Path, asked: Columns) -> tuple[dict[str, Series], list[str
     if header is None:
         used = sorted({i for _, cells in rows for i, cell in enumerate(cells) if cell})
         if len(used) != 2:
-            raise InputError(f"{path} has {len(used)} columns and no header; add one, such as n,error")
-        header = [dict(zip(used, ("n", "error"), strict=True)).get(i, "") for i in range(used[1] + 1)]
+            raise InputError(
+                f"{path} has {len(used)} columns and no header; add one, such as n,error"
+            )
+        header = [
+            dict(zip(used, ("n", "error"), strict=True)).get(i, "") for i in range(used[1] + 1)
+        ]
     places, notes, kept = _choose(header, rows, asked), [], []
     (size,), errors = places["size"], places["error"]
     last = max(i for i, (_, cells) in enumerate(rows) if _is_data(cells))
@@ -183,7 +202,11 @@ def read_curves(path: Path, asked: Columns) -> tuple[dict[str, Series], list[str
             )
         cells = (cells + [""] * len(header))[: len(header)]
         lead = _words(next(filter(None, cells), ""))
-        is_footer = index >= last and lead in _SUMMARIES and lead not in {_words(next(filter(None, c))) for _, c in kept}
+        is_footer = (
+            index >= last
+            and lead in _SUMMARIES
+            and lead not in {_words(next(filter(None, c))) for _, c in kept}
+        )
         if is_footer or (index > last and not is_numeral(cells[size])):
             notes.append(f"line {line} is not data, and was left out")
         elif list(map(_words, cells)) != list(map(_words, header)):  # files joined end to end
@@ -207,11 +230,15 @@ def read_curves(path: Path, asked: Columns) -> tuple[dict[str, Series], list[str
     for i in errors:
         values = column(i)
         if blank := [line for (line, _), value in zip(kept, values, strict=True) if value is None]:
-            notes.append(f"{len(blank)} row(s) have no {header[i]}, first line {blank[0]}; left out")
+            notes.append(
+                f"{len(blank)} row(s) have no {header[i]}, first line {blank[0]}; left out"
+            )
         for (line, cells), n, error in zip(kept, sizes, values, strict=True):
             labels = [cells[j] for j in places["group"]]
             if "" in labels and any(row[places["group"][0]] for _, row in kept):
-                raise InputError(f"{path}, line {line}, names no {header[places['group'][0]]}; fill it in")
+                raise InputError(
+                    f"{path}, line {line}, names no {header[places['group'][0]]}; fill it in"
+                )
             name = " ".join([*labels, *[header[i]] * (len(errors) > 1)]).strip()
             name = re.sub(r"^'(?=[=+\-@])", "", name)
             series = curves.setdefault(spellings.setdefault(name.casefold(), name), Series())

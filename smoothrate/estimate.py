@@ -22,7 +22,10 @@ def _fit_seconds(estimator: str, n: int, plan: Plan) -> float:
     if estimator == "knn":
         return sampling + 5000 * m * (3e-9 + 2e-11 * coordinates)
     if estimator == "transformer":
-        step = 3e-8 * rule.batch_size(m) + 8e-9 * rule.mode_count(information, plan.space.a_dagger) ** 2
+        step = (
+            3e-8 * rule.batch_size(m)
+            + 8e-9 * rule.mode_count(information, plan.space.a_dagger) ** 2
+        )
         return sampling + 0.02 + rule.step_count(information) * step * min(coordinates, 6) / 1.5
     return sampling + rule.loop_step_count(information) * (8e-4 + 1e-6 * coordinates)
 
@@ -40,8 +43,12 @@ def describe(sweeps: dict[str, Sweep], resources: Resources) -> str:
         )
         lines += [f"note: {caution}" for caution in plan.cautions()]
         seconds += sum(_fit_seconds(estimator, n, plan) for estimator, n, _ in pending)
-        values = settings.sizes[-1] * (settings.outputs + 2 * plan.space.radius) * plan.space.channels
-        memory = max(memory, 20 * values + 100 * settings.sizes[-1] * settings.outputs + 200 * plan.terms)
+        values = (
+            settings.sizes[-1] * (settings.outputs + 2 * plan.space.radius) * plan.space.channels
+        )
+        memory = max(
+            memory, 20 * values + 100 * settings.sizes[-1] * settings.outputs + 200 * plan.terms
+        )
     workers = 1 if resources.scheduler else resources.local_workers
     lines.append(
         f"estimate: about {duration(_START_SECONDS + seconds / workers)} on {workers} CPU "

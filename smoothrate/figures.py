@@ -39,7 +39,9 @@ def draw_risks(result: Result, axes: "Axes") -> None:
     # Theory gives a slope and no height, so its line is drawn clear of the floor, below it.
     theory = sizes**-result.theory_exponent
     theory *= 0.6 * np.exp(np.log(floors / theory).mean())
-    axes.plot(sizes, theory, "--", color="grey", label=f"theory's slope: {result.theory_exponent:.3f}")
+    axes.plot(
+        sizes, theory, "--", color="grey", label=f"theory's slope: {result.theory_exponent:.3f}"
+    )
     _draw_curves(result, axes, 1.0)
     axes.set(ylabel="risk")
     axes.legend(title="exponent", frameon=False, fontsize=9, loc="lower left")
@@ -72,7 +74,9 @@ def smoothness_figure(parts: Mapping[str, Result]) -> "Figure":
     axes, first = figure.subplots(), next(iter(parts.values()))
     line, tolerance = np.array([0.45, 0.85]), first._plan.settings.tolerance
     axes.plot(line, line, "k:", label="theory")
-    axes.fill_between(line, line - tolerance, line + tolerance, color="0.92", label=f"± {tolerance:g}")
+    axes.fill_between(
+        line, line - tolerance, line + tolerance, color="0.92", label=f"± {tolerance:g}"
+    )
     for index, name in enumerate(first):
         for side, kind in enumerate(("mixed", "anisotropic")):
             results = [result for result in parts.values() if result._plan.space.kind == kind]

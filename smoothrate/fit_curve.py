@@ -54,7 +54,10 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
     figure = new_figure(6, 4.5)
     axes = figure.subplots()
     for index, (name, law) in enumerate(laws.items()):
-        style, (sizes, places) = curve_style(index), np.unique(curves[name].sizes, return_inverse=True)
+        style, (sizes, places) = (
+            curve_style(index),
+            np.unique(curves[name].sizes, return_inverse=True),
+        )
         means = np.bincount(places, curves[name].errors) / np.bincount(places)
         axes.loglog(curves[name].sizes, curves[name].errors, ".", color=style["color"], alpha=0.2)
         label = f"{literal(name) or 'fit'}: {law.exponent:.3f}"
@@ -67,7 +70,9 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
         stem.parent.mkdir(parents=True, exist_ok=True)
         save_figure(figure, stem)
     except OSError as error:
-        raise InputError(f"cannot write to {stem.parent} ({error.strerror}); give another --out") from None
+        raise InputError(
+            f"cannot write to {stem.parent} ({error.strerror}); give another --out"
+        ) from None
 
 
 def main(flags: Flags) -> None:

@@ -38,7 +38,9 @@ class FourierBasis:
     numbers apart, and a point's coordinate i is `columns[i]` numbers past its start.
     """
 
-    def __init__(self, frequencies: NDArray[np.integer], columns: Integers, stride: int = 0) -> None:
+    def __init__(
+        self, frequencies: NDArray[np.integer], columns: Integers, stride: int = 0
+    ) -> None:
         self._size, self._stride = len(frequencies), stride
         source = np.arange(len(frequencies))
         factors = np.sqrt(2) ** np.count_nonzero(frequencies, axis=1)
@@ -135,7 +137,10 @@ def _tabulate(turns: Floats, reach: int, table: Floats, at: int) -> None:
     cosine = cosine_step = load(table, at, _LANES)
     sine = sine_step = load(table, at + _POINTS, _LANES)
     for r in range(1, reach):
-        cosine, sine = cosine * cosine_step - sine * sine_step, sine * cosine_step + cosine * sine_step
+        cosine, sine = (
+            cosine * cosine_step - sine * sine_step,
+            sine * cosine_step + cosine * sine_step,
+        )
         store(table, at + 2 * r * _POINTS, cosine)
         store(table, at + (2 * r + 1) * _POINTS, sine)
 

@@ -42,7 +42,9 @@ def measure_rate(
     for name in settings.keys() & {"a", "radius", "channels"}:
         raise InputError(f"{name} belongs to the space; set it there")
     if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence):
-        raise InputError(f"estimators is {estimators!r}; give a dict of factories, or a list of names")
+        raise InputError(
+            f"estimators is {estimators!r}; give a dict of factories, or a list of names"
+        )
     factories = estimators if isinstance(estimators, Mapping) else None
     values = settings | {"space": space.kind, "a": space.a, "estimators": list(estimators)}
     resources = Resources(
@@ -53,7 +55,9 @@ def measure_rate(
         in_process=workers == 1 and scheduler is None,
     )
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory())) if out is None else as_path("out", out)
+        folder = (
+            Path(stack.enter_context(TemporaryDirectory())) if out is None else as_path("out", out)
+        )
         plan = plan_for(folder, values)  # refuse before anything is written
         sweep = Sweep(folder, plan, find_sources(plan, resources, factories), refit)
         resources.check_scheduler()

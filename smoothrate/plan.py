@@ -23,7 +23,6 @@ from smoothrate.spaces import MAX_TERMS, SPACES, Space, kept_blocks, truncation_
 from smoothrate.sweep_settings import KIND, Settings
 from smoothrate.targets import MAX_VALUES
 
-
 MIN_SIZE, MAX_SIZE, MAX_OUTPUTS, MAX_REPEATS, MAX_FITS = 8, 2**26, 4096, 10_000, 1_000_000
 _TEST_POINTS = 4096
 _EXTENDABLE = ("sizes", "repeats", "estimators")
@@ -94,12 +93,19 @@ def _checked(settings: Settings) -> Settings:
     for name, kind in (("sizes", int), ("estimators", str)):
         values = getattr(settings, name)
         if not (isinstance(values, tuple) and values and all(isinstance(v, kind) for v in values)):
-            raise InputError(f"{name} is {values!r}; give a list of one or more, each {kind.__name__}")
+            raise InputError(
+                f"{name} is {values!r}; give a list of one or more, each {kind.__name__}"
+            )
     for size in settings.sizes:
         check_integer("a size", size, MIN_SIZE, MAX_SIZE)
-    sizes, estimators = tuple(sorted(set(settings.sizes))), tuple(dict.fromkeys(settings.estimators))
+    sizes, estimators = (
+        tuple(sorted(set(settings.sizes))),
+        tuple(dict.fromkeys(settings.estimators)),
+    )
     if len(sizes) < MIN_SIZES:
-        raise InputError(f"sizes has {len(sizes)} different values; a slope needs {MIN_SIZES} or more")
+        raise InputError(
+            f"sizes has {len(sizes)} different values; a slope needs {MIN_SIZES} or more"
+        )
     length = settings.outputs + 2 * space.radius
     check_integer("size × length × channels", sizes[-1] * length * space.channels, 1, MAX_VALUES)
     fits = len(sizes) * settings.repeats * len(estimators)

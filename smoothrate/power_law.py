@@ -113,7 +113,9 @@ def _numbers(name: str, values: ArrayLike) -> Floats:
     return array
 
 
-def _gather(sizes: ArrayLike, errors: ArrayLike, repeats: ArrayLike | None) -> tuple[Floats, _Sample]:
+def _gather(
+    sizes: ArrayLike, errors: ArrayLike, repeats: ArrayLike | None
+) -> tuple[Floats, _Sample]:
     n, values = _numbers("sizes", sizes), _numbers("errors", errors)
     if n.ndim != 1 or values.ndim not in (1, 2) or values.shape[-1] != len(n):
         raise InputError(
@@ -174,7 +176,9 @@ def fit_power_law(
     else:
         check_real("irreducible", irreducible, 0)
         if (level := float(irreducible)) >= means.min():
-            raise InputError(f"irreducible is {level:g}; give less than the least error, {means.min():g}")
+            raise InputError(
+                f"irreducible is {level:g}; give less than the least error, {means.min():g}"
+            )
         heights, leverage = np.log(means - level), means / (means - level)
         intercept, exponent = np.linalg.lstsq(design, heights)[0]
         weights = np.linalg.pinv(design)[1] * leverage
@@ -187,8 +191,10 @@ def fit_power_law(
     doubt = sample.interval(shape[2] * leverage, (heights - bowed @ shape @ heights) / leverage, 3)
     warning = None
     if not fitted and abs(curvature) > max(_BENT, doubt[1] if doubt else 0):
-        cause = "may be nearing an irreducible error" if curvature < 0 else "is still steepening"
-        warning = f"not a straight line: the exponent changes by {curvature:+.2f}; the curve {cause}"
+        cause = "flattens, as it would near an irreducible error" if curvature < 0 else "steepens"
+        warning = (
+            f"not a straight line: the exponent changes by {curvature:+.2f}; the curve {cause}"
+        )
     return PowerLaw(
         exponent=float(exponent),
         interval=(float(exponent + low), float(exponent + high)),

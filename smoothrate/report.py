@@ -40,7 +40,12 @@ def curve_cells(curve: Curve) -> list[str]:
     ratios = ", ".join(map(_ratio, curve.points[-3:]))
     if curve.exponent is None or curve.interval is None:
         return ["–", "–", ratios, curve.verdict]
-    return [f"{curve.exponent:.3f}", "{:.3f} to {:.3f}".format(*curve.interval), ratios, curve.verdict]
+    return [
+        f"{curve.exponent:.3f}",
+        "{:.3f} to {:.3f}".format(*curve.interval),
+        ratios,
+        curve.verdict,
+    ]
 
 
 def failure_lines(name: str, curve: Curve) -> list[str]:
@@ -93,9 +98,13 @@ def _diagnostics(result: Result) -> list[str]:
                 f"{name}: its exponent less ridge's, on the same draws, is "
                 + "{:+.3f} ({:+.3f} to {:+.3f}).".format(paired["difference"], *paired["interval"])
             )
-        if sized := [fit["details"] for fit in mine if {"nonzeros", "max_weight"} <= {*fit["details"]}]:
+        if sized := [
+            fit["details"] for fit in mine if {"nonzeros", "max_weight"} <= {*fit["details"]}
+        ]:
             weight, count = (max(size[key] for size in sized) for key in ("max_weight", "nonzeros"))
-            notes.append(f"{name}: every fit lies in the class with B = {weight:.3g}, S = {count:,}.")
+            notes.append(
+                f"{name}: every fit lies in the class with B = {weight:.3g}, S = {count:,}."
+            )
         if last := sum(bool(fit["details"].get("best_is_last")) for fit in mine):
             notes.append(f"{name}: in {last} of {len(mine)} fits the last checkpoint was the best.")
     return [f"- {plain_text(note)}" for note in notes]

@@ -134,11 +134,16 @@ class Result(Mapping[str, Curve]):
             for key, record in sorted(self._records.items())
             if key[0] == name and record["status"] != "ok"
         ]
-        obstacle, common = self._obstacle(risks, len(failures)), {"points": points, "failures": failures}
+        obstacle, common = (
+            self._obstacle(risks, len(failures)),
+            {"points": points, "failures": failures},
+        )
         repeat, column = np.nonzero(risks > 0)
         if len(set(column)) < MIN_SIZES:
             reason = obstacle or "the risk is zero"
-            return Curve(exponent=None, interval=None, verdict="inconclusive", reason=reason, **common)
+            return Curve(
+                exponent=None, interval=None, verdict="inconclusive", reason=reason, **common
+            )
         law = fit_power_law(self._sizes[column], risks[repeat, column], repeats=repeat)
         verdict, reason = judge(law.interval, self.theory_exponent, self._plan.settings.tolerance)
         return Curve(

@@ -50,7 +50,9 @@ def _smoothness_array(a: ArrayLike) -> Floats:
     if array.size == 0:
         raise InputError("a is empty; give at least one smoothness")
     if not (valid := np.isfinite(array) & (array > 0)).all():
-        raise InputError(f"a holds {array[~valid].flat[0]:g}; smoothness must be finite and above 0")
+        raise InputError(
+            f"a holds {array[~valid].flat[0]:g}; smoothness must be finite and above 0"
+        )
     return array
 
 

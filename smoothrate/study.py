@@ -83,8 +83,12 @@ def run_study(study: Study, sweeps: dict[str, Sweep], resources: Resources) -> s
         study.plans()  # another process may have come between
         if study.preset:
             configs = {name: sweep.plan.to_config() for name, sweep in sweeps.items()}
-            parts = {name: {k: v for k, v in c.items() if k != "kind"} for name, c in configs.items()}
-            write_json(study.folder / CONFIG, {"kind": KIND, "preset": study.preset, "parts": parts})
+            parts = {
+                name: {k: v for k, v in c.items() if k != "kind"} for name, c in configs.items()
+            }
+            write_json(
+                study.folder / CONFIG, {"kind": KIND, "preset": study.preset, "parts": parts}
+            )
             for sweep in sweeps.values():
                 stack.enter_context(claim(sweep.folder))
             if any(sweep.pending() for sweep in sweeps.values()):

@@ -65,7 +65,9 @@ class Prediction:
 
     @property
     def exponent(self) -> sp.Expr:
-        return sp.nsimplify(0) if self.a_dagger == 0 else balance()[1].subs(_A_DAGGER, self.a_dagger)
+        return (
+            sp.nsimplify(0) if self.a_dagger == 0 else balance()[1].subs(_A_DAGGER, self.a_dagger)
+        )
 
     @property
     def log_power(self) -> float | None:
@@ -79,7 +81,9 @@ def _exact(value: float) -> sp.Expr:
 def _gap_condition(first: sp.Expr, second: sp.Expr) -> Condition:
     holds = bool(first < second)
     reason = f"ā₁ = {float(first):g} and ā₂ = {float(second):g}"
-    return Condition("ā₁ < ā₂", holds, reason + ("" if holds else "; the theorem does not cover a tie"))
+    return Condition(
+        "ā₁ < ā₂", holds, reason + ("" if holds else "; the theorem does not cover a tie")
+    )
 
 
 def predict_finite(space: Space, piecewise: bool = False) -> Prediction:
@@ -105,14 +109,18 @@ def predict_finite(space: Space, piecewise: bool = False) -> Prediction:
 
     def reach(truncation: float) -> tuple[int, int]:
         active = space.a < truncation
-        return int(active.sum()), int((offset_ranks(space.radius) // 2)[active.any(0)].max(initial=0))
+        return int(active.sum()), int(
+            (offset_ranks(space.radius) // 2)[active.any(0)].max(initial=0)
+        )
 
     return Prediction(a_dagger, sp.Float(alpha), conditions, piecewise, reach)
 
 
 def _reciprocal_sum(rule: sp.Expr, channels: int) -> sp.Expr:
     """Σ 1/a over all coordinates, for a rule whose sum converges."""
-    terms = (sp.powdenest(sp.expand_power_exp(1 / rule.subs(_M, c * _M))) for c in range(1, channels + 1))
+    terms = (
+        sp.powdenest(sp.expand_power_exp(1 / rule.subs(_M, c * _M))) for c in range(1, channels + 1)
+    )
     total = sp.Add(*(sp.summation(term, (_M, 1, sp.oo)) for term in terms))
     return total if channels == 1 and not total.has(sp.Sum) else total.evalf()
 
@@ -135,7 +143,9 @@ def predict_family(
         Condition(
             "sup j^α/ā_j is finite for some α > 0",
             polynomial,
-            f"{order} grows with order {alpha}" if polynomial else f"{order} grows slower than any power",
+            f"{order} grows with order {alpha}"
+            if polynomial
+            else f"{order} grows slower than any power",
         ),
         Condition(
             "a grows like |j|^α" if piecewise else "a grows at least like log(|j| + 1)",

@@ -103,7 +103,11 @@ class Target:
 
 def _power_sum(values: Floats, power: float) -> float:
     top = float(values.max())
-    return top if power == math.inf or top == 0 else top * ((values / top) ** power).sum() ** (1 / power)
+    return (
+        top
+        if power == math.inf or top == 0
+        else top * ((values / top) ** power).sum() ** (1 / power)
+    )
 
 
 def draw_target(
@@ -112,7 +116,9 @@ def draw_target(
     """A draw from the law of `floor.py` at its own scale, which is what the floor assumes."""
     terms = int(kept_blocks(space, truncation).sizes.sum())
     normal = np.random.default_rng(seed).standard_normal(terms)
-    return Target(space, truncation, normal * np.sqrt(term_variances(space.a_dagger, terms)), p, theta)
+    return Target(
+        space, truncation, normal * np.sqrt(term_variances(space.a_dagger, terms)), p, theta
+    )
 
 
 def sample_target(

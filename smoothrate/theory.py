@@ -48,7 +48,9 @@ def _predict(flags: Flags) -> Any:
     if flags.family is None:
         if "growth" in given(flags):
             raise InputError("--growth belongs to a rule; add --family")
-        space = SPACES[flags.space].from_offsets(flags.a, radius=flags.radius, channels=flags.channels)
+        space = SPACES[flags.space].from_offsets(
+            flags.a, radius=flags.radius, channels=flags.channels
+        )
         return predict_finite(space, flags.piecewise)
     first = flags.a if "a" in given(flags) else (1.0,)
     if len(first) != 1 or flags.radius is not None:

@@ -80,7 +80,9 @@ class FusedEngine:
                     self.model, self._weights, gradients, rows, self._scratch(),
                     seed % 2**32, offset + start,
                 ).logits()  # fmt: skip
-                targets = tokens[part][rows.sequence[: rows.scored], rows.position[: rows.scored] + 1]
+                targets = tokens[part][
+                    rows.sequence[: rows.scored], rows.position[: rows.scored] + 1
+                ]
                 losses = np.empty(rows.scored, np.float32)
                 kernels.cross_entropy(logits, targets, losses)
                 backward(logits)

@@ -78,9 +78,7 @@ def scatter_add(d_out: Floats, index: Indices, d_table: Floats, width: Lanes) ->
 
 
 @kernel
-def add_residual(
-    branch: Floats, bias: Floats, stream: Floats, keys: Keys, rate: float32
-) -> None:
+def add_residual(branch: Floats, bias: Floats, stream: Floats, keys: Keys, rate: float32) -> None:
     """branch ← stream + dropout(branch + bias)."""
     for i in range(len(branch)):
         if rate > 0:

@@ -183,7 +183,9 @@ class Pass:
         x, inner_backward = inner(x, layer, count)
         out, projection_backward = self._product(x, layer + projection)
         keys = self._next_keys()
-        kernels.add_residual(out, self.weights[f"{layer}{projection}.bias"], stream, keys, self.rate)
+        kernels.add_residual(
+            out, self.weights[f"{layer}{projection}.bias"], stream, keys, self.rate
+        )
         if not prenorm:
             out, norm_backward = self._norm(out, layer + norm)
 

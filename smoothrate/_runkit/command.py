@@ -51,7 +51,9 @@ def _parse(kind: type[Flags], program: str) -> Flags:
 def given(flags: Any) -> dict[str, Any]:
     """The flags that were typed, which alone may override a preset or a config file."""
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word[:2] == "--"}
-    return {field.name: getattr(flags, field.name) for field in fields(flags) if field.name in typed}
+    return {
+        field.name: getattr(flags, field.name) for field in fields(flags) if field.name in typed
+    }
 
 
 def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]) -> None:

@@ -72,7 +72,9 @@ def claim(folder: Path) -> Iterator[None]:
             f"another process is using {folder}; wait for it or give another --out"
         ) from None
     except OSError as error:
-        raise InputError(f"cannot write to {folder} ({error.strerror}); give another --out") from None
+        raise InputError(
+            f"cannot write to {folder} ({error.strerror}); give another --out"
+        ) from None
     try:
         for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()

@@ -116,7 +116,9 @@ def _exit_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _on_processes(attempt: Callable[..., Any], jobs: Sequence[Job], workers: int, threads: int) -> Outcomes[Job]:
+def _on_processes(
+    attempt: Callable[..., Any], jobs: Sequence[Job], workers: int, threads: int
+) -> Outcomes[Job]:
     # A pool for each worker: a crash breaks its whole pool, and so can be laid on the right job.
     from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
@@ -165,7 +167,9 @@ def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("--scheduler needs Dask; install it with: pip install distributed") from None
+        raise InputError(
+            "--scheduler needs Dask; install it with: pip install distributed"
+        ) from None
     try:
         return Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError):

@@ -40,7 +40,9 @@ def parse_numeral(text: str, decimal: str) -> float | None:
     if (parts := _parts(text)) is None:
         return None
     whole, _, fraction = parts[2].partition(decimal)
-    if not re.fullmatch(r"\d*|[1-9]\d{0,2}([.,]\d{2,3})*[.,]\d{3}", whole) or re.search(r"\D", fraction):
+    if not re.fullmatch(r"\d*|[1-9]\d{0,2}([.,]\d{2,3})*[.,]\d{3}", whole) or re.search(
+        r"\D", fraction
+    ):
         return None
     digits = re.sub("[.,]", "", whole) or "0"
     return float(f"{parts[1]}{digits}.{fraction}0{parts[3] or ''}") * _SUFFIXES[parts[4]]

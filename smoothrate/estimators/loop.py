@@ -62,7 +62,9 @@ class TrainedModule:
         average, best, best_loss, best_step = copy.deepcopy(model), model, math.inf, 0
         means, current = ([p.detach() for p in m.parameters()] for m in (average, model))
         for stage in np.array_split(np.arange(1, steps + 1), _CHECKPOINTS):
-            rows = torch.as_tensor(rng.integers(held, len(x), (len(stage), batch)), device=task.device)
+            rows = torch.as_tensor(
+                rng.integers(held, len(x), (len(stage), batch)), device=task.device
+            )
             model.train()
             for step, chosen in zip(stage.tolist(), rows, strict=True):
                 shape = min(step / _WARMUP, 1 - (step - 1) / steps)

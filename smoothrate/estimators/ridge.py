@@ -4,7 +4,6 @@ It is told which coordinates matter and each term's variance, so it shows what t
 Conjugate gradients on the Fourier kernels solve it without forming the design matrix.
 """
 
-import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from smoothrate.estimators.task import Diverged, Task

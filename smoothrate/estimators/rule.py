@@ -59,7 +59,9 @@ class TrainingRule:
         return min(observations, self._grown(self.batch, observations))
 
     def weight_penalty(self, information: float) -> float:
-        return self.penalty * (information / _REFERENCE) ** min(self.penalty_growth, 1) / information
+        return (
+            self.penalty * (information / _REFERENCE) ** min(self.penalty_growth, 1) / information
+        )
 
     def loop_step_count(self, information: float) -> int:
         return max(100, self._grown(self.loop_steps, information))

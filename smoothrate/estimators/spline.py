@@ -158,7 +158,13 @@ def train_spline(
 ) -> SplineNetwork:
     """Fit z (m, heads) in [0, 1] to y (m,): by the fused kernel, or by torch on `torch_device`."""
     rng, modes, heads = np.random.default_rng(seed), schedule.modes, z.shape[1]
-    start = (_initial_weights(heads, modes.shape[1], schedule.width, rng), modes, z, y, schedule.bend)
+    start = (
+        _initial_weights(heads, modes.shape[1], schedule.width, rng),
+        modes,
+        z,
+        y,
+        schedule.bend,
+    )
     steps = FusedSteps(*start) if torch_device is None else TorchSteps(*start, torch_device)
     counts = np.arange(schedule.steps)
     rates = schedule.rate * np.minimum((counts + 1) / _WARMUP, 1) * (1 - counts / schedule.steps)
@@ -171,10 +177,14 @@ def train_spline(
         shares = np.r_[by_mode, _BIAS_PENALTY, 1, 0]
         penalty = (schedule.penalty * shares).astype(np.float32)
         blend = 1 / (_AVERAGED_SHARE * (stage[-1] + 1))
-        weights = steps.run(rows.reshape(len(stage), -1), rates[stage], penalty, stage[0], min(blend, 1))
+        weights = steps.run(
+            rows.reshape(len(stage), -1), rates[stage], penalty, stage[0], min(blend, 1)
+        )
         if not np.isfinite(weights).all():
             raise Diverged(f"the weights were not finite after step {stage[-1] + 1}")
         if index > 0:
             by_mode = _reweighted((weights[:-3] ** 2).sum(axis=1).reshape(heads, -1), schedule)
     tables = modes @ weights[:-3].reshape(heads, -1, schedule.width)
-    return SplineNetwork(tables, weights[-3].copy(), weights[-2].copy(), float(weights[-1, 0]), schedule.bend)
+    return SplineNetwork(
+        tables, weights[-3].copy(), weights[-2].copy(), float(weights[-1, 0]), schedule.bend
+    )

@@ -116,7 +116,9 @@ def _assemble(task: Task, heads: list[int], spline: SplineNetwork, clip: float) 
     hinges.bias.copy_(-gain * torch.arange(knots - 1.0).double().repeat(count) / (knots - 1))
     shifts = spline.bend * ((2 * torch.arange(_BUNDLE).double() + 1) / _BUNDLE - 1)
     mixing.weight.copy_((kinks / gain).repeat(_BUNDLE, 1))
-    mixing.bias.copy_((torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel())
+    mixing.bias.copy_(
+        (torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel()
+    )
     readout.weight.copy_(torch.from_numpy(spline.readout).repeat(_BUNDLE) / _BUNDLE)
     readout.bias.fill_(spline.constant)
     return model

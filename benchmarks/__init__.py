@@ -1,0 +1,1 @@
+"""Each fast path beside its peers, in one run: `python -m benchmarks`."""

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from scipy.stats import linregress, t
+
+import smoothrate as sr
+from smoothrate.floor import risk_floor, term_variances
+from smoothrate.power_law import exponent_of
+from smoothrate.results import judge
+
+SIZES = 2 ** np.arange(8, 17)
+
+
+def test_one_error_a_size_is_ordinary_regression():
+    errors = 3 * SIZES**-0.6 * np.exp(np.random.default_rng(0).normal(0, 0.1, 9))
+    law, line = sr.fit_power_law(SIZES, errors), linregress(np.log(SIZES), np.log(errors))
+    half = t.ppf(0.975, 7) * line.stderr
+    assert law.interval == pytest.approx((-line.slope - half, -line.slope + half))
+    assert law.scale == pytest.approx(np.exp(line.intercept))
+
+
+def test_the_fit_is_to_the_mean_error_not_the_mean_slope():
+    errors = np.array([SIZES**-0.2, SIZES**-1.0])
+    expected = -np.polyfit(np.log(SIZES), np.log(errors.mean(0)), 1)[0]
+    assert sr.fit_power_law(SIZES, errors).exponent == pytest.approx(expected)
+    assert expected < 0.25
+
+
+def lognormal(rng):
+    run = rng.normal(0, 0.3, (5, 1)) + rng.normal(0, 0.03, (5, 1)) * np.log(SIZES / 4096)
+    return SIZES**-0.5 * np.exp(run + rng.normal(0, 0.2, (5, 9)))
+
+
+def ideal_estimator(rng, a_dagger):
+    """The posterior mean's risk in the sequence model: few terms, so skewed."""
+    variances, v = term_variances(a_dagger, 300), 1 / SIZES[:, None]
+    truth = rng.standard_normal((5, 1, 300)) * np.sqrt(variances)
+    seen = truth + rng.standard_normal((5, 9, 300)) * np.sqrt(v)
+    return ((seen * variances / (variances + v) - truth) ** 2).sum(axis=2)
+
+
+def ideal_exponent(a_dagger):
+    return exponent_of(SIZES, [risk_floor(a_dagger, n, 1, 300) for n in SIZES])
+
+
+@pytest.mark.parametrize(
+    ("draw", "truth", "linked"),
+    [
+        (lognormal, 0.5, True),
+        (lambda rng: ideal_estimator(rng, 1), ideal_exponent(1), True),
+        (lambda rng: ideal_estimator(rng, 2), ideal_exponent(2), True),
+        (lambda rng: SIZES**-0.5 * rng.gamma(4, size=(5, 9)), 0.5, False),
+    ],
+)
+def test_intervals_cover_with_five_repeats(draw, truth, linked):
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(600):
+        errors = draw(rng)
+        table = (SIZES, errors) if linked else (np.tile(SIZES, 5), errors.ravel())
+        low, high = sr.fit_power_law(*table).interval
+        hits.append(low <= truth <= high)
+    assert 0.90 <= np.mean(hits) <= 0.99
+
+
+def test_irreducible_error_and_the_curvature_warning():
+    errors = 0.02 + 4 * SIZES**-0.6
+    assert "irreducible" in sr.fit_power_law(SIZES, errors).warning
+    for level in (0.02, "fit"):
+        law = sr.fit_power_law(SIZES, errors, irreducible=level)
+        assert (law.exponent, law.scale, law.irreducible) == pytest.approx((0.6, 4, 0.02), rel=1e-4)
+        assert law.warning is None
+
+
+def test_interval_covers_when_the_irreducible_error_is_fitted():
+    rng = np.random.default_rng(0)
+    tables = (0.02 + 4 * SIZES**-0.6) * np.exp(rng.normal(0, 0.05, (120, 5, 9)))
+    intervals = [sr.fit_power_law(SIZES, table, irreducible="fit").interval for table in tables]
+    assert np.mean([low <= 0.6 <= high for low, high in intervals]) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("interval", "verdict"),
+    [
+        ((0.46, 0.54), "consistent"),
+        ((0.3, 0.44), "slower"),
+        ((0.56, 0.6), "faster"),
+        ((0.44, 0.52), "inconclusive"),
+        ((0.2, 0.8), "inconclusive"),
+    ],
+)
+def test_verdicts(interval, verdict):
+    assert judge(interval, 0.5, 0.05)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("sizes", "errors", "words"),
+    [
+        ([1, 2, 2], [3, 2, 1], "at least 3"),
+        ([1, 2, 3], [3, 0, 1], "above 0"),
+        ([1, 2, 3], [3, np.nan, 1], "nan"),
+        ([1, 2, 3], [3, 2], "shape"),
+    ],
+)
+def test_refusals(sizes, errors, words):
+    with pytest.raises(ValueError, match=words):
+        sr.fit_power_law(sizes, errors)
