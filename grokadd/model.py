@@ -92,7 +92,7 @@ class Transformer(nn.Module):
         return self.head(self.norm(self.residual_streams(tokens)[-1]))
 
     def summed_loss(self, tokens: Tensor, answer_only: bool) -> Tensor:
-        """Cross-entropy summed over the scored positions, with shapes that the data cannot change."""
+        """Cross-entropy summed over the scored positions, in shapes that no data can change."""
         targets = torch.where(scored_positions(tokens, answer_only), tokens[:, 1:], PAD)
         logits = self(tokens[:, :-1]).flatten(0, 1)
         return functional.cross_entropy(

@@ -33,7 +33,7 @@ def parse_question(text: object, operation: str) -> Question:
     for operand in (a, b):
         if not 0 <= operand < OPERANDS:
             raise InputError(f"{operand} in {text!r} is outside the trained range; use 0 to 999")
-    return Question(a, b, match[4] and int(match[4].replace(",", "")))
+    return Question(a, b, int(match[4].replace(",", "")) if match[4] else None)
 
 
 def operand_pairs(problems: Iterable[str], operation: str) -> Ids:

@@ -143,7 +143,8 @@ def resolve(values: dict[str, Any], base: Recipe | None = None) -> Plan:
         every = epoch if recipe.early_stop else -(-steps // _EVALUATIONS)
         every = max(every, -(-steps // MAX_EVALUATIONS))
     check_integer("eval_every", every, -(-steps // MAX_EVALUATIONS), MAX_STEPS)
-    filled = {name: getattr(recipe, name) for name in _FROM_RECIPE} | {"steps": steps}
+    filled: dict[str, Any] = {name: getattr(recipe, name) for name in _FROM_RECIPE}
+    filled["steps"] = steps
     plan = Plan(replace(settings, **filled, eval_every=every), base)
     if settings.curriculum != "none":
         if not plan.first_cells:

@@ -1,28 +1,23 @@
-"""Read anyone's table of sizes and errors."""
+"""Read anyone's table of sizes and errors as curves."""
 
-import csv
-import io
+import math
 import re
 import unicodedata
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral, reads_either_way
-from smoothrate._runkit.text import read_text
-
-Row = tuple[int, list[str]]  # a line number and its cells
+from smoothrate._runkit.tables import Table, read_table, words
 
 MAX_CURVES = 100
 _NAMES = {
     "size": ("n", "size", "sizes", "samples", "sample size", "examples", "tokens", "x"),
     "error": ("risk", "error", "errors", "mse", "loss", "err", "rmse", "mae", "y"),
-    "group": ("estimator", "model", "method", "algorithm", "curve", "name", "series", "group"),
     "repeat": ("repeat", "seed", "rep", "run", "trial", "replicate", "fold"),
+    "group": ("estimator", "model", "method", "algorithm", "curve", "name", "series", "group"),
 }
-_SPREADS = {"std", "sd", "se", "stderr", "standard", "var", "variance", "ci", "batch"}
-_SUMMARIES = {"total", "totals", "sum", "mean", "average", "grand total"}
+_NOT_THE_THING = {"std", "sd", "se", "stderr", "standard", "var", "variance", "ci", "batch", "time"}
 
 
 @dataclass
@@ -42,210 +37,148 @@ class Columns:
     decimal: str | None = None
 
 
-def _words(header: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", unicodedata.normalize("NFKC", header))
-    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
-
-
-def _split(text: str, separator: str) -> list[Row]:
-    if separator == " ":
-        rows = [(i, line.split()) for i, line in enumerate(text.splitlines(), 1)]
-    else:
-        reader = csv.reader(
-            io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True
-        )
-        try:
-            rows = [(reader.line_num, cells) for cells in reader]
-        except csv.Error:
-            return []
-    stripped = (
-        (line, [cell.strip(" \t\xa0\u200b\ufeff") for cell in cells]) for line, cells in rows
-    )
-    return [
-        (line, cells)
-        for line, cells in stripped
-        if any(cell.strip("-:=") for cell in cells) and not cells[0].startswith("#")
-    ]
-
-
-def _is_data(cells: list[str]) -> bool:
-    return sum(map(is_numeral, cells)) >= 2
-
-
-def _table(path: Path) -> tuple[list[str] | None, list[Row], str]:
-    """The header, the rows below it, and the separator: the one that yields most rows of numbers."""
-    text = read_text(path)
-    # A commented header, as numpy.savetxt writes it, is still a header.
-    text = re.sub(r"^#[ \t]*(?=[^\n]*\n[-+.\d])", "", text, count=1, flags=re.MULTILINE) if re.match(
-        r"(#[^\n]*\n)+[-+.\d]", text
-    ) else text  # fmt: skip
-    splits = {separator: _split(text, separator) for separator in "\t;|, "}
-    scores = {s: sum(_is_data(cells) for _, cells in rows[:2000]) for s, rows in splits.items()}
-    separator = next(s for s in splits if scores[s] >= 0.6 * max(scores.values()))
-    rows = splits[separator]
-    if not scores[separator]:
-        raise InputError(f"{path} has no rows with a size and an error; give a table of both")
-    first = next(i for i, (_, cells) in enumerate(rows) if _is_data(cells))
-    above = [
-        i
-        for i in range(first)
-        if sum(map(bool, rows[i][1])) >= 2 and not any(map(is_numeral, rows[i][1]))
-    ]
-    if not above:
-        return None, rows[first:], separator
-    named = [i for i in above if any(_words(cell) in _NAMES["size"] for cell in rows[i][1])]
-    header = (named or above)[-1]
-    return rows[header][1], rows[header + 1 :], separator
-
-
 def _named(header: list[str], name: str) -> int:
-    places = [i for i, cell in enumerate(header) if _words(cell) == _words(name)]
+    places = [i for i, cell in enumerate(header) if words(cell) == words(name)]
     if len(places) != 1:
-        raise InputError(
-            f"{len(places)} columns are called {name!r}; choose from {', '.join(header)}"
-        )
+        raise InputError(f"{len(places)} columns are called {name!r}; choose from {header}")
     return places[0]
 
 
-def _guess(header: list[str], role: str, taken: list[int]) -> list[int]:
-    """The columns with exactly one of the role's names; failing that, with one among its words."""
-    free = {i: _words(cell) for i, cell in enumerate(header) if i not in taken}
-    for name in _NAMES[role]:
-        if exact := [i for i, words in free.items() if words == name]:
-            return exact
-    split = {i: set(words.split()) for i, words in free.items()}
-    return [i for i, words in split.items() if words & set(_NAMES[role]) and not words & _SPREADS]
+def _guess(names: dict[int, str], role: str) -> list[int]:
+    """The columns with just one of the role's names; failing that, with one among their words."""
+    if exact := [i for i, name in names.items() if words(name) in _NAMES[role]]:
+        return exact
+    split = {i: set(words(name).split()) for i, name in names.items()}
+    return [
+        i for i, parts in split.items() if parts & {*_NAMES[role]} and not parts & _NOT_THE_THING
+    ]
 
 
-def _choose(header: list[str], rows: list[Row], asked: Columns) -> dict[str, list[int]]:
-    numeric = Counter(i for _, cells in rows for i, cell in enumerate(cells) if is_numeral(cell))
-    places = {
-        "size": [_named(header, asked.size)] if asked.size else [],
-        "error": [_named(header, name) for name in asked.errors],
-        "group": [_named(header, asked.group)] if asked.group else [],
+def _assign_roles(table: Table, asked: Columns) -> dict[str, list[int]]:
+    header = table.header
+    numeric = {i for i in range(len(header)) if any(map(is_numeral, table.column(i).values()))}
+    given = {"size": [asked.size], "error": asked.errors, "repeat": [], "group": [asked.group]}
+    roles = {
+        role: [_named(header, name) for name in names if name] for role, names in given.items()
     }
 
-    def taken() -> list[int]:
-        return [i for chosen in places.values() for i in chosen]
+    def free() -> dict[int, str]:
+        taken = {i for places in roles.values() for i in places}
+        return {i: name for i, name in enumerate(header) if name and i not in taken}
 
-    guessed = [role for role in ("size", "error") if not places[role]]
-    for role in guessed:
-        places[role] = [i for i in _guess(header, role, taken()) if numeric[i]]
-    places["repeat"] = _guess(header, "repeat", taken())[:1]
-    places["group"] = places["group"] or _guess(header, "group", taken())[:1]
-    spare = [i for i in sorted(numeric) if i not in taken() and i < len(header) and header[i]]
-    if len(spare) == len(missing := [role for role in guessed if not places[role]]):
-        places |= {role: [i] for role, i in zip(missing, spare, strict=True)}
-    for role in guessed:
-        if len(places[role]) != 1:
+    needed = [role for role in ("size", "error") if not roles[role]]
+    for role in needed:
+        roles[role] = _guess({i: name for i, name in free().items() if i in numeric}, role)
+    for role in ("repeat", "group"):
+        roles[role] = roles[role] or _guess(free(), role)[:1]
+    spare, missing = sorted(numeric & free().keys()), [role for role in needed if not roles[role]]
+    if len(spare) == len(missing):
+        roles |= {role: [i] for role, i in zip(missing, spare, strict=True)}
+    for role in needed:
+        if len(roles[role]) != 1:
+            several = ", or name several for a curve each" if role == "error" else ""
             raise InputError(
-                f"cannot tell which of {', '.join(filter(None, header))} is the {role}; "
-                f"name it with --{role}"
-                + (", or name several for a curve each" * (role == "error"))
+                f"cannot tell the {role} among {header}; name it with --{role}{several}"
             )
-    for i, name in enumerate(header):
-        labels = {cells[i] for _, cells in rows if i < len(cells) and _is_data(cells)} - {""}
-        sizes = [
-            cells[places["size"][0]]
-            for _, cells in rows
-            if _is_data(cells) and len(cells) > places["size"][0]
-        ]
-        several = 1 < len(labels) <= len(sizes) / 3 and len(set(sizes)) < len(sizes)
-        if not places["group"] and i not in taken() and not numeric[i] and several:
-            raise InputError(
-                f"the column {name!r} may name several curves; pass --group {name!r}, or drop it"
-            )
-    return places
+    sizes = table.column(roles["size"][0]).values()
+    if not roles["group"] and len(set(sizes)) < len(sizes):
+        for i in free().keys() - numeric:
+            if 1 < len(set(table.column(i).values()) - {""}) <= len(sizes) / 3:
+                raise InputError(f"{header[i]!r} may name curves; pass it to --group, or drop it")
+    return roles
 
 
-def _decimal_mark(path: Path, cells: list[tuple[int, str]], is_size: bool, hint: set[str]) -> str:
-    """For one column. `hint` holds the marks that the file's other numbers use."""
-    own = decimal_marks(text for _, text in cells)
+def _decimal_mark(cells: dict[int, str], is_size: bool, hint: set[str]) -> str:
+    """For one column. `hint` holds the marks that the table's other numbers use."""
+    own = decimal_marks(cells.values())
     if len(own) == 2:
-        raise InputError(f"{path} mixes decimal points and decimal commas in one column; use one")
-    doubtful = [(line, text) for line, text in cells if reads_either_way(text)]
-    if own or not doubtful:
-        return next(iter(own), ",") if own or any("." in t for _, t in cells) else "."
-    line, text = doubtful[0]
+        raise InputError("a column mixes decimal points and decimal commas; use one of them")
+    if own:
+        return own.pop()
+    doubtful = {line: text for line, text in cells.items() if reads_either_way(text)}
+    if not doubtful:  # whole numbers, perhaps like 1.048.576
+        return "," if any("." in text for text in cells.values()) else "."
+    line, text = next(iter(doubtful.items()))
     mark, other = (",", ".") if "," in text else (".", ",")
     if hint == {other} or (is_size and mark == "," and not hint):
         return other
     if not is_size and (hint == {mark} or (mark == "." and not hint)):
         return mark
-    if is_size and hint <= {mark} and len(doubtful) == len(cells):
-        return mark  # either reading scales all sizes alike
+    if is_size and len(doubtful) == len(cells):
+        return mark  # either reading gives the same exponent
     raise InputError(
-        f"{path}, line {line}: {text!r} could be thousands or a decimal; "
+        f"line {line}: {text!r} could be thousands or a decimal; "
         "pass --decimal point or --decimal comma"
     )
 
 
+def _numbers(
+    table: Table, index: int, is_size: bool, hint: set[str], mark: str | None
+) -> dict[int, float]:
+    """By line. An error may be blank, as for a failed fit; a size may not."""
+    cells = {line: text for line, text in table.column(index).items() if text or is_size}
+    mark = mark or _decimal_mark(cells, is_size, hint)
+    values = {line: parse_numeral(text, mark) or 0.0 for line, text in cells.items()}
+    for line, value in values.items():
+        if not 0 < value < math.inf:
+            raise InputError(
+                f"line {line}: {table.header[index]} is {cells[line][:40]!r}; "
+                "give a finite number above 0"
+            )
+    return values
+
+
+def _name_key(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+
+
+def _curve_names(table: Table, group: list[int]) -> dict[int, str]:
+    """By line. Names that differ only in case, spacing, Unicode form or a full stop are one."""
+    labels = table.column(group[0]) if group else dict.fromkeys(table.rows, "")
+    if any(labels.values()) and (blank := [line for line in labels if not labels[line]]):
+        raise InputError(f"line {blank[0]} names no {table.header[group[0]]}; fill it in")
+    spellings: dict[str, str] = {}
+    return {
+        line: spellings.setdefault(_name_key(label), re.sub(r"^'(?=[=+\-@])", "", label))
+        for line, label in labels.items()
+    }
+
+
+def _curves(table: Table, asked: Columns) -> tuple[dict[str, Series], list[str]]:
+    if not any(table.header):
+        used = [i for i in range(len(table.header)) if any(table.column(i).values())]
+        if len(used) != 2:
+            raise InputError(f"there are {len(used)} columns and no header; add one, like n,error")
+        names = dict(zip(used, ("n", "error"), strict=True))
+        table = replace(table, header=[names.get(i, "") for i in range(len(table.header))])
+    roles, notes = _assign_roles(table, asked), list(table.notes)
+    columns = roles["size"] + roles["error"]
+    hint = decimal_marks(text for i in columns for text in table.column(i).values())
+    sizes = _numbers(table, columns[0], True, hint, asked.decimal)
+    labels = _curve_names(table, roles["group"])
+    curves: dict[str, Series] = {}
+    for i in roles["error"]:
+        errors = _numbers(table, i, False, hint, asked.decimal)
+        if blank := sorted(sizes.keys() - errors.keys()):
+            notes.append(
+                f"{len(blank)} row(s) with no {table.header[i]} left out, from line {blank[0]}"
+            )
+        suffix = table.header[i] if len(roles["error"]) > 1 else ""
+        for line, cells in table.rows.items():
+            series = curves.setdefault(f"{labels[line]} {suffix}".strip(), Series())
+            if line in errors:
+                series.sizes.append(sizes[line])
+                series.errors.append(errors[line])
+                series.repeats += [cells[j] for j in roles["repeat"]]
+    if len(curves) > MAX_CURVES:
+        raise InputError(f"there are {len(curves)} curves; give at most {MAX_CURVES}")
+    return curves, notes
+
+
 def read_curves(path: Path, asked: Columns) -> tuple[dict[str, Series], list[str]]:
     """The curves by name ("" for an unnamed one), and notes on rows that were left out."""
-    header, rows, _ = _table(path)
-    if header is None:
-        used = sorted({i for _, cells in rows for i, cell in enumerate(cells) if cell})
-        if len(used) != 2:
-            raise InputError(
-                f"{path} has {len(used)} columns and no header; add one, such as n,error"
-            )
-        header = [
-            dict(zip(used, ("n", "error"), strict=True)).get(i, "") for i in range(used[1] + 1)
-        ]
-    places, notes, kept = _choose(header, rows, asked), [], []
-    (size,), errors = places["size"], places["error"]
-    last = max(i for i, (_, cells) in enumerate(rows) if _is_data(cells))
-    for index, (line, cells) in enumerate(rows):
-        if any(cells[len(header) :]) and index <= last:
-            raise InputError(
-                f"{path}, line {line}, has more cells than the header; quote cells that hold the separator"
-            )
-        cells = (cells + [""] * len(header))[: len(header)]
-        lead = _words(next(filter(None, cells), ""))
-        is_footer = (
-            index >= last
-            and lead in _SUMMARIES
-            and lead not in {_words(next(filter(None, c))) for _, c in kept}
-        )
-        if is_footer or (index > last and not is_numeral(cells[size])):
-            notes.append(f"line {line} is not data, and was left out")
-        elif list(map(_words, cells)) != list(map(_words, header)):  # files joined end to end
-            kept.append((line, cells))
-
-    def column(i: int) -> list[float | None]:
-        cells = [(line, row[i]) for line, row in kept if row[i] or i == size]
-        hint = decimal_marks(row[j] for _, row in kept for j in (size, *errors))
-        mark = asked.decimal or _decimal_mark(path, cells, i == size, hint)
-        values = {line: parse_numeral(text, mark) for line, text in cells}
-        for line, text in cells:
-            if not 0 < (values[line] or 0) < float("inf"):
-                raise InputError(
-                    f"{path}, line {line}: {header[i]} is {text[:40]!r}; give a finite number above 0"
-                )
-        return [values.get(line) for line, _ in kept]
-
-    curves: dict[str, Series] = {}
-    spellings: dict[str, str] = {}
-    sizes = column(size)
-    for i in errors:
-        values = column(i)
-        if blank := [line for (line, _), value in zip(kept, values, strict=True) if value is None]:
-            notes.append(
-                f"{len(blank)} row(s) have no {header[i]}, first line {blank[0]}; left out"
-            )
-        for (line, cells), n, error in zip(kept, sizes, values, strict=True):
-            labels = [cells[j] for j in places["group"]]
-            if "" in labels and any(row[places["group"][0]] for _, row in kept):
-                raise InputError(
-                    f"{path}, line {line}, names no {header[places['group'][0]]}; fill it in"
-                )
-            name = " ".join([*labels, *[header[i]] * (len(errors) > 1)]).strip()
-            name = re.sub(r"^'(?=[=+\-@])", "", name)
-            series = curves.setdefault(spellings.setdefault(name.casefold(), name), Series())
-            if n is not None and error is not None:
-                series.sizes.append(n)
-                series.errors.append(error)
-                series.repeats += [cells[j] for j in places["repeat"]]
-    if len(curves) > MAX_CURVES:
-        raise InputError(f"{path} names {len(curves)} curves; give at most {MAX_CURVES}")
-    return curves, notes
+    table = read_table(path, _NAMES["size"])
+    try:
+        return _curves(table, asked)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -74,7 +74,9 @@ class FourierBasis:
         """Σ_points value·ψ_r for each term: the transpose of `combine`."""
         piece = partial(_correlate, *self._arguments(x, values.shape[1]), values.reshape(-1))
         sums = np.sum(over_ranges(piece, values.size, self._grain), axis=0)
-        return np.bincount(self._source, self._factors * sums[self._product], self._size)
+        return np.bincount(self._source, self._factors * sums[self._product], self._size).astype(
+            float
+        )
 
 
 def _split_first(frequencies: NDArray[np.integer]) -> tuple[Integers, Integers, Integers]:

@@ -110,7 +110,7 @@ def _checked(settings: Settings) -> Settings:
     check_integer("size × length × channels", sizes[-1] * length * space.channels, 1, MAX_VALUES)
     fits = len(sizes) * settings.repeats * len(estimators)
     check_integer("sizes × repeats × estimators", fits, 1, MAX_FITS)
-    filled = {"radius": space.radius, "channels": space.channels}
+    filled: dict[str, Any] = {"radius": space.radius, "channels": space.channels}
     return replace(settings, sizes=sizes, estimators=estimators, **filled)
 
 
@@ -119,8 +119,8 @@ def _default_truncation(settings: Settings) -> float:
     terms = terms_needed(space.a_dagger, settings.sizes[-1] * settings.outputs, settings.noise)
     if terms > MAX_TERMS:
         raise InputError(
-            f"a† = {space.a_dagger:g} at n = {settings.sizes[-1]:,} needs over {MAX_TERMS:,} terms, "
-            "too many for memory; use smaller sizes, more noise or a smoother space"
+            f"a† = {space.a_dagger:g} at n = {settings.sizes[-1]:,} needs over {MAX_TERMS:,} "
+            "terms, too many for memory; use smaller sizes, more noise or a smoother space"
         )
     return truncation_for(space, terms)
 
@@ -132,10 +132,12 @@ def resolve(values: dict[str, Any]) -> Plan:
     test_points = values.pop("test_points", _TEST_POINTS)
     check_integer("test_points", test_points, 1, 2**20)
     settings = _checked(build(Settings, values))
-    if settings.truncation is None:
+    if settings.truncation is not None:
+        check_real("truncation", settings.truncation, 0, strict=True)
+    else:
         settings = replace(settings, truncation=_default_truncation(settings))
     plan = Plan(settings, rule, test_points)
-    kept_blocks(plan.space, settings.truncation or 0)  # refuses too many terms
+    check_integer("terms", plan.terms, 1, MAX_TERMS)
     test_values = np.ceil(test_points / settings.outputs) * plan.space.a.size
     check_integer("test points × coordinates", int(test_values), 1, MAX_VALUES)
     return plan

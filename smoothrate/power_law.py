@@ -119,7 +119,8 @@ def _gather(
     n, values = _numbers("sizes", sizes), _numbers("errors", errors)
     if n.ndim != 1 or values.ndim not in (1, 2) or values.shape[-1] != len(n):
         raise InputError(
-            f"sizes has shape {n.shape} and errors {values.shape}; give (k,) with (k,) or (repeats, k)"
+            f"sizes has shape {n.shape} and errors {values.shape}; "
+            "give (k,) with (k,) or (repeats, k)"
         )
     if values.ndim == 2:
         repeats = np.repeat(np.arange(len(values)), len(n))

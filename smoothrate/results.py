@@ -134,10 +134,8 @@ class Result(Mapping[str, Curve]):
             for key, record in sorted(self._records.items())
             if key[0] == name and record["status"] != "ok"
         ]
-        obstacle, common = (
-            self._obstacle(risks, len(failures)),
-            {"points": points, "failures": failures},
-        )
+        obstacle = self._obstacle(risks, len(failures))
+        common: dict[str, Any] = {"points": points, "failures": failures}
         repeat, column = np.nonzero(risks > 0)
         if len(set(column)) < MIN_SIZES:
             reason = obstacle or "the risk is zero"

@@ -26,7 +26,7 @@ from smoothrate.sweep_settings import KIND
 
 _FIGURES = {"smoothness": smoothness_figure, "dimension": dimension_figure}
 _EXPLANATIONS = {
-    "smoothness": "Does the exponent follow the smoothness? Every coordinate matters in each space.",
+    "smoothness": "Does the exponent follow the smoothness? Here every coordinate matters.",
     "dimension": (
         "Does the exponent ignore the dimension? Smoothness is 1 + 1.5(c·k − 1) on channel c at "
         "place k, and channels are shuffled in each repeat. Only the few roughest coordinates, "

@@ -85,7 +85,7 @@ class Sweep:
             _log.info("fitting %s again", name)
         for key in outdated:  # now, so that an interruption cannot mix old fits with new
             record_path(self.folder, key).unlink()
-        drawn = {}
+        drawn: dict[int, dict[str, Any]] = {}
         for repeat in sorted({key[2] for key in pending}):
             target = self._target(repeat)
             drawn[repeat] = {"space": target.space, "coefficients": target.coefficients}

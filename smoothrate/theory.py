@@ -92,7 +92,7 @@ def _text(facts: dict[str, Any], flags: Flags) -> str:
         f"exponent    {facts['exponent']:.6g}  ({facts['formula']}, where bias meets variance)",
         "alpha       " + ("any" if facts["alpha"] is None else f"{facts['alpha']:.4g}"),
         f"log_power   {power}",
-        f"admissible  {'yes' if facts['admissible'] else 'no: the theorem does not promise this rate'}",
+        f"admissible  {'yes' if facts['admissible'] else 'no, so this rate is not promised'}",
     ]
     for condition in facts["conditions"]:
         verdict = "holds" if condition["holds"] else "FAILS"
@@ -101,7 +101,8 @@ def _text(facts: dict[str, Any], flags: Flags) -> str:
         active, radius = sizes["active_coordinates"], sizes["radius"]
         lines += [
             f"network for n = {flags.n:,}, up to constants and logs:",
-            f"  truncation T = {sizes['truncation']:.3g}; width W and non-zeros S about {sizes['width']:.3g}",
+            f"  truncation T = {sizes['truncation']:.3g}; "
+            f"width W and non-zeros S about {sizes['width']:.3g}",
             "  unboundedly many coordinates have a < T"
             if active is None
             else f"  {active:,} coordinates have a < T, so the window's radius U is {radius:,}",

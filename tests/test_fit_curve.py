@@ -55,6 +55,12 @@ def test_ambiguous_or_bad_tables_name_the_cause(tmp_path, text, words):
         read(tmp_path, text)
 
 
+def test_spellings_of_one_name_are_one_curve(tmp_path):
+    text = "model,n,error\ncafé,1,4\nCAFE\u0301,2,3\nｃａｆé,4,2\ncafé.,8,1\ncafé+,8,1\n"
+    curves = read(tmp_path, text)[0]
+    assert {name: len(curve.sizes) for name, curve in curves.items()} == {"café": 4, "café+": 1}
+
+
 def test_wide_tables_and_blank_errors(tmp_path):
     curves, notes = read(tmp_path, "n,A,B\n1,3,6\n2,2,\n4,1,4\n", errors=("a", "b"))
     assert (curves["A"].errors, curves["B"].sizes) == ([3, 2, 1], [1, 4])

@@ -99,7 +99,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     r2, linear = _share(span, rows), _share(_span(basis[:, :1] - basis[:, :1].mean()), rows)
     digits = np.eye(10)[np.arange(len(rows)) % 10]
     rng = np.random.default_rng(0)
-    compact = np.linalg.qr(rows.T, mode="r").T  # the same inner products, in few columns
+    compact = np.linalg.qr(rows.T).R.T  # the same inner products, in few columns
     shuffled = np.array([_share(rng.permutation(span), compact) for _ in range(_PERMUTATIONS)])
     return HelixFit(
         periods=periods,

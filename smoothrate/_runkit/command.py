@@ -57,7 +57,7 @@ def given(flags: Any) -> dict[str, Any]:
 
 
 def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]) -> None:
-    """Parse flags into the dataclass `kind` and act. Bad input exits 2, a signal 128 + its number."""
+    """Parse flags into the dataclass `kind`, and act. Bad input exits 2, and signal k 128 + k."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a† must not crash a legacy console

@@ -127,7 +127,8 @@ def _on_processes(
     new_pool = partial(ProcessPoolExecutor, 1, **start)
     pools = [new_pool() for _ in range(workers)]
     waiting = deque((job, False) for job in jobs)
-    idle, running = list(range(workers)), {}
+    idle = list(range(workers))
+    running: dict[Any, tuple[int, Job, bool]] = {}
     try:
         while waiting or running:
             while waiting and idle:

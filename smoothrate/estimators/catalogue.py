@@ -108,7 +108,7 @@ def find_source(name: str, given: Any, *, in_process: bool, remote: bool) -> Sou
                 "give module:factory, with the module importable from here"
             ) from None
         home = sys.modules[given.partition(":")[0]]
-        code = Path(home.__file__).read_bytes() if getattr(home, "__file__", None) else b""
+        code = Path(file).read_bytes() if (file := getattr(home, "__file__", None)) else b""
     if not callable(factory):
         raise InputError(f"estimator {name!r} is not callable; give a function of the task")
     fingerprint = hashlib.sha256(code + _code_of(factory)).hexdigest()[:16]

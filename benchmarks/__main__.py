@@ -1,0 +1,63 @@
+"""Run the benchmarks, and print their tables as Markdown."""
+
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks import addition, fourier, rate, scaling
+from benchmarks.timing import COLUMNS, Setup
+from smoothrate._runkit.checks import check_choice, check_integer
+from smoothrate._runkit.command import run_command
+from smoothrate._runkit.presentation import table
+from smoothrate._runkit.threads import core_count, limit_threads
+
+GROUPS = {
+    "numpy": (COLUMNS, fourier.against_numpy),
+    "finufft": (COLUMNS, fourier.against_finufft),
+    "attention": (COLUMNS, rate.attention),
+    "sweep": (COLUMNS, rate.sweep),
+    "step": (COLUMNS, addition.step),
+    "accuracy": (COLUMNS, addition.time_to_accuracy),
+    "scoring": (COLUMNS, addition.scoring),
+    "shares": (scaling.SHARE_COLUMNS, scaling.shares),
+    "growth": (scaling.GROWTH_COLUMNS, scaling.growth),
+    "start": (scaling.START_COLUMNS, scaling.start_up),
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Measure each fast path beside its peers. Use an idle machine."""
+
+    only: tuple[str, ...] = tuple(GROUPS)
+    """Groups to run."""
+    device: str = "cpu"
+    """cpu or cuda."""
+    threads: int | None = None
+    """For us and the peers alike; by default all cores."""
+    rounds: int = 3
+    """Timed rounds of each contestant."""
+
+
+def main(flags: Flags) -> None:
+    check_choice("device", flags.device, ("cpu", "cuda"))
+    check_integer("rounds", flags.rounds, 1, 1000)
+    check_integer("threads", threads := flags.threads or core_count(), 1, core_count())
+    for name in flags.only:
+        check_choice("a group", name, GROUPS)
+    if flags.device == "cuda" and not torch.cuda.is_available():
+        print(f"skipped, as torch sees no GPU: {', '.join(flags.only)}")
+        return
+    tables: dict[tuple[str, ...], list[list[str]]] = {}
+    for name in flags.only:
+        columns, measure = GROUPS[name]
+        with limit_threads(threads):
+            for row in measure(Setup(flags.device, threads, flags.rounds)):
+                print(" | ".join(row), file=sys.stderr)
+                tables.setdefault(columns, []).append(row)
+    print("\n\n".join(table(columns, rows) for columns, rows in tables.items()))
+
+
+if __name__ == "__main__":
+    run_command("benchmarks", Flags, main)
