@@ -63,7 +63,7 @@ def test_fused_dropout_has_the_gradient_of_its_own_loss():
                 weight.data += step * gradient / gradient.norm()
                 losses.append(engine.summed_loss(TOKENS, False, seed=5).item())
             assert (losses[0] - losses[1]) / 0.02 == pytest.approx(
-                gradient.norm(), rel=0.02, abs=0.2
+                gradient.norm().item(), rel=0.02, abs=0.2
             )
 
 
@@ -146,8 +146,10 @@ def test_batched_muon_matches_torchs():
     names = ["layers.1.up.weight", "layers.0.down.weight", "layers.1.out.weight"]
     twins = [start[name].clone().requires_grad_() for name in names]
     theirs = torch.optim.Muon(twins, 0.02, recipe.weight_decay, recipe.momentum)
-    for part in np.array_split(TOKENS, 3):
-        model.summed_loss(torch.from_numpy(part).long(), True).backward()
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(3):
+        for weight in model.parameters():  # of full rank, or rounding would fill the null space
+            weight.grad = torch.randn(weight.shape, generator=generator)
         for name, twin in zip(names, twins, strict=True):
             twin.grad = model.get_parameter(name).grad.clone()
         ours.step(0.02)

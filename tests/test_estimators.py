@@ -9,6 +9,7 @@ from support import design_matrix
 
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
+from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators import spline
 from smoothrate.estimators.attention import plain_attention, windowed_attention
 from smoothrate.estimators.catalogue import BUILT_IN, Source
@@ -27,7 +28,7 @@ def fitted(name, space=SPACE, n=1024, outputs=1, noise=1.0, device="cpu", seed=0
     x, y = sr.sample_data(f, n, outputs, noise, seed + 100)
     shape = {"radius": space.radius, "channels": space.channels, "outputs": outputs}
     task = Task(n=n, seed=0, device=device, a_dagger=space.a_dagger, noise=noise, **shape, **extras)
-    with seeded(0, device):
+    with seeded(0, device), limit_threads(1):
         estimator = Source(name, "").make(task, f)
         estimator.fit(x, y)
     return estimator, f, x, y

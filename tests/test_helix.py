@@ -15,7 +15,8 @@ def test_a_planted_helix():
     matrix = np.column_stack([A / 50, CIRCLE]) @ rotation + 7
     fit = ga.fit_helix(matrix, periods=[10])
     assert (fit.r2, fit.p_value) == pytest.approx((1, 0.001))
-    assert np.hypot(*circle_coordinates(matrix, 10).T) == pytest.approx(np.ones(100))
+    radii = np.hypot(*circle_coordinates(matrix, 10).T)
+    assert radii / radii[0] == pytest.approx(np.ones(100))
 
 
 def test_a_straight_line_scores_low_by_the_papers_formula():

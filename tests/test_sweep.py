@@ -1,5 +1,7 @@
 import csv
+import errno
 import json
+import os
 import shutil
 import signal
 
@@ -12,6 +14,7 @@ from support import as_flags, call, finish, start, strict_json, wait_until
 from toy_estimators import Mean
 
 import smoothrate as sr
+from smoothrate._runkit.jobs import host_slot
 from smoothrate._runkit.presentation import new_figure
 
 COMMAND = "smoothrate.rate_experiment"
@@ -70,7 +73,7 @@ def test_folder_keeps_the_contract(unbroken, capsys):
 
 
 def test_ridge_follows_the_floor_and_a_constant_does_not():
-    result = measure({"ridge": "ridge", "mean": Mean}, sizes=[256, 2048, 16384], repeats=60)
+    result = measure({"ridge": "ridge", "mean": Mean}, sizes=[256, 2048, 16384], repeats=200)
     assert all(0.85 < point["risk"] / point["floor"] < 1.2 for point in result["ridge"].points)
     assert result["ridge"].verdict == "consistent"
     assert result["mean"].verdict == "slower"
@@ -213,11 +216,26 @@ def test_signals_and_a_second_process(unbroken, tmp_path, capsys):
     assert same_fits(tmp_path, unbroken)
 
 
+def test_a_full_disk_loses_nothing(unbroken, tmp_path, monkeypatch, capsys):
+    def fill_up(descriptor):
+        if len(stamps(tmp_path)) == 5:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fill_up)
+        assert call(COMMAND, *flags_for(tmp_path, workers=1)) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert len(stamps(tmp_path)) == 5
+    assert not list(tmp_path.rglob("*.partial"))
+    assert call(COMMAND, *flags_for(tmp_path)) == 0
+    assert same_fits(tmp_path, unbroken)
+
+
 def test_dask_cluster_with_a_worker_killed_midway(unbroken, tmp_path):
     from distributed import Client
 
     # The workers start elsewhere and cannot import the user's module: it has to travel.
-    away = {"cwd": tmp_path, "env": {"PYTHONPATH": "", "TOY_SECONDS": "1"}}
+    away = {"cwd": tmp_path, "env": {"PYTHONPATH": "", "TOY_SECONDS": "1", "TMPDIR": str(tmp_path)}}
     contact, folder = tmp_path / "scheduler.json", tmp_path / "out"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--scheduler-file", contact]
     scheduler = ["--port", 0, "--dashboard-address", "127.0.0.1:0", *local]
@@ -227,6 +245,7 @@ def test_dask_cluster_with_a_worker_killed_midway(unbroken, tmp_path):
         processes += [start("distributed.cli.dask_worker", *worker, **away) for _ in range(2)]
         with Client(scheduler_file=str(contact), timeout=120) as client:
             client.wait_for_workers(2, timeout=120)
+            assert set(client.run(host_slot).values()) == {0, 1}  # a card each
             processes.append(start(COMMAND, *flags_for(folder, scheduler=client.scheduler.address)))
             wait_until(lambda: len(stamps(folder)) >= 4, processes[-1])
             processes[1].kill()

@@ -11,13 +11,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
 
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.device import DEVICES, resolve_device
+from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.threads import core_count, limit_threads
 
 Job = TypeVar("Job")
@@ -26,6 +31,7 @@ Outcomes = Generator[tuple[Job, Any], None, None]
 
 MAX_WORKERS = 1024
 _ONE_JOB_AT_A_TIME = threading.Lock()
+_SLOT_LOCKS: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -155,13 +161,22 @@ def _on_processes(
             pool.shutdown(kill_workers=True)
 
 
-def _on_worker(attempt: Callable[..., Any], job: Job) -> Any:
-    from distributed import get_worker
+@cache
+def host_slot() -> int:
+    """The lowest number that no other live process of this user, on these GPUs, has taken."""
+    cards = derive_seed(str(Path.home()), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    for slot in range(MAX_WORKERS):
+        lock = FileLock(Path(gettempdir(), f"smoothrate-{cards}-{slot}.lock"), thread_local=False)
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            _SLOT_LOCKS.append(lock)  # held until the process dies
+            break
+    return slot
 
-    # `dask worker --name gpu --nworkers 4` names its processes gpu-0 … gpu-3.
-    suffix = str(get_worker().name).rpartition("-")[2]
+
+def _on_worker(attempt: Callable[..., Any], job: Job) -> Any:
     with _ONE_JOB_AT_A_TIME:  # thread limits and torch's random state belong to the process
-        return attempt(int(suffix) if suffix.isdecimal() else None, job)
+        return attempt(host_slot(), job)
 
 
 def _connect(address: str) -> Any:

@@ -7,9 +7,10 @@ knot and head, so every g_h is a vector of piecewise-linear functions and costs 
   a few units make a product. A lone ReLU needs many, and the penalty would remove them.
 - The tables are written in the modes of a Matérn kernel of smoothness a†, so weight decay is a
   smoothness penalty. The kernel is not periodic, and knows nothing of the target's basis.
-- Each head's penalty is reweighted by its norm, as in the group lasso, to silence idle heads.
+- The penalty on each head, and on each octave of its modes, is reweighted by its norm, as in the
+  group lasso. That silences idle heads and adapts to coordinates smoother than a†.
 - Adam, a rate that falls to zero, and an average of late weights. The penalty does the work of
-  early stopping, whose choice on a held-out part is itself noisy enough to double the risk.
+  early stopping, whose choice on a held-out part is noisy enough to raise the risk by half.
 
 `weights` is one matrix (heads · modes + 3, width): the modes' rows, then b, v, and c in column 0.
 """
