@@ -30,6 +30,7 @@ class TrainingRule:
     bend: float = 0.6
     head_power: float = 1.0  # how hard weak heads are penalised
     band_power: float = 0.3  # and weak octaves of modes
+    max_softening: float = 2.0
     max_heads: int = 12
     # The loop that trains every other network.
     loop_width: int = 64
@@ -57,6 +58,10 @@ class TrainingRule:
 
     def batch_size(self, observations: int) -> int:
         return min(observations, self._grown(self.batch, observations))
+
+    def softening(self, a_dagger: float) -> float:
+        """Above a† = 1, a smoother kernel, rounder units and less penalty lower the risk."""
+        return min(max(a_dagger, 1.0), self.max_softening)
 
     def weight_penalty(self, information: float) -> float:
         return (

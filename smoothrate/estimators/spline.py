@@ -5,7 +5,7 @@ knot and head, so every g_h is a vector of piecewise-linear functions and costs 
 
 - φ is the mean of ReLUs with biases spread over ±`bend`, so near 0 it is a square, from which
   a few units make a product. A lone ReLU needs many, and the penalty would remove them.
-- The tables are written in the modes of a Matérn kernel of smoothness a†, so weight decay is a
+- The tables are written in the modes of a Matérn kernel that follows a†, so weight decay is a
   smoothness penalty. The kernel is not periodic, and knows nothing of the target's basis.
 - The penalty on each head, and on each octave of its modes, is reweighted by its norm, as in the
   group lasso. That silences idle heads and adapts to coordinates smoother than a†.

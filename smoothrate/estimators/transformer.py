@@ -44,16 +44,19 @@ class SearchedTransformer:
                 knots -= 1
             else:
                 break
+        soft = rule.softening(task.a_dagger)
         return Schedule(
-            modes=matern_modes(task.a_dagger, rule.length_scale, min(count, knots - 1), knots),
+            modes=matern_modes(
+                task.a_dagger * soft, rule.length_scale, min(count, knots - 1), knots
+            ),
             width=width,
             steps=rule.step_count(task._information),
             batch=rule.batch_size(task.n * task.outputs),
             rate=rule.rate,
-            bend=rule.bend,
+            bend=rule.bend * soft**0.75,
             head_power=rule.head_power,
             band_power=rule.band_power,
-            penalty=rule.weight_penalty(task._information),
+            penalty=rule.weight_penalty(task._information) / soft**0.5,
         )
 
     def _fetch(self, x: Floats, heads: list[int]) -> Singles:
