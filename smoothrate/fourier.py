@@ -107,6 +107,10 @@ def _table_rows(frequencies: NDArray[np.integer], reach: Integers) -> Integers:
 def _group_products(rows: Integers) -> tuple[Integers, tuple[Places, Integers, Places]]:
     """Number the distinct products, and group those that share all factors but the first."""
     order = np.lexsort(rows.T)
+    group = np.cumsum(np.diff(rows[order, 1:], axis=0, prepend=-1).any(axis=1))
+    # Groups of one shape come together, so that the kernels' branches are predictable.
+    shape = (np.bincount(group)[group], np.count_nonzero(rows[order, 1:], axis=1))
+    order = order[np.lexsort(shape)]
     is_new = np.diff(rows[order], axis=0, prepend=-1).any(axis=1)
     product = np.empty(len(rows), np.int64)
     product[order] = np.cumsum(is_new) - 1
