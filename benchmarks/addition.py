@@ -35,7 +35,7 @@ from grokadd.training import Trainer, model_for
 from smoothrate._runkit.threads import limit_threads
 
 GOAL = 0.999
-PEER_ARCHITECTURE, PEER_RATE = "prenorm", 0.01  # see docs/benchmarks.md for the search
+PEER_ARCHITECTURE, PEER_RATE = "paper", 0.008  # see docs/benchmarks.md for the search
 _STEP_BATCH = 512
 _TASK = Task()
 
