@@ -4,7 +4,7 @@
 
 - Points go 32 at a time, as one vector, and pieces of the input run on all threads.
 - Each coordinate's harmonics are tabulated by rotation from one sine and cosine.
-- Terms that differ in one factor only are summed first, so most cost one multiply-add.
+- Terms that differ in their first factors only are summed first, so most cost one multiply-add.
 - A very high frequency is written r = 32q + m, which keeps the table in cache.
 """
 
@@ -99,25 +99,34 @@ def _table_rows(frequencies: NDArray[np.integer], reach: Integers) -> Integers:
     term, coordinate = np.nonzero(frequencies)
     r = frequencies[term, coordinate]
     slot = np.arange(len(term)) - np.searchsorted(term, term)
-    rows = np.zeros((len(frequencies), max(2, slot.max(initial=0) + 1)), np.int64)
+    rows = np.zeros((len(frequencies), max(3, slot.max(initial=0) + 1)), np.int64)
     rows[term, slot] = first_row[coordinate] + 2 * (np.abs(r) - 1) + (r > 0)
     return rows
 
 
-def _group_products(rows: Integers) -> tuple[Integers, tuple[Places, Integers, Places]]:
-    """Number the distinct products, and group those that share all factors but the first."""
+def _changes(rows: Integers) -> NDArray[np.bool_]:
+    return np.diff(rows, axis=0, prepend=-1).any(axis=1)
+
+
+def _group_products(rows: Integers) -> tuple[Integers, tuple[Places, Integers, Integers, Places]]:
+    """Number the distinct products, and nest them as in Horner's rule.
+
+    A group shares all factors but the first, and a family of groups all but the first two.
+    """
     order = np.lexsort(rows.T)
-    group = np.cumsum(np.diff(rows[order, 1:], axis=0, prepend=-1).any(axis=1))
-    # Groups of one shape come together, so that the kernels' branches are predictable.
-    shape = (np.bincount(group)[group], np.count_nonzero(rows[order, 1:], axis=1))
+    family = np.cumsum(_changes(rows[order, 2:]))
+    # Families of one shape come together, so that the kernels' branches are predictable.
+    shape = (np.bincount(family)[family], np.count_nonzero(rows[order, 2:], axis=1))
     order = order[np.lexsort(shape)]
-    is_new = np.diff(rows[order], axis=0, prepend=-1).any(axis=1)
+    is_new = _changes(rows[order])
     product = np.empty(len(rows), np.int64)
     product[order] = np.cumsum(is_new) - 1
     rows = rows[order[is_new]]
-    starts = np.flatnonzero(np.diff(rows[:, 1:], axis=0, prepend=-1).any(axis=1))
+    groups = np.flatnonzero(_changes(rows[:, 1:]))
+    families = np.flatnonzero(_changes(rows[groups, 2:]))
     places = (rows * _POINTS).astype(np.uint32)
-    return product, (places[:, 0].copy(), np.append(starts, len(rows)), places[starts, 1:].copy())
+    edges = np.append(groups, len(rows)), np.append(families, len(groups))
+    return product, (places[:, 0].copy(), *edges, places[groups, 1:].copy())
 
 
 @inline
@@ -179,8 +188,8 @@ def _fill_table(
 
 
 @inline
-def _times_shared(part: Any, table: Floats, shared: Places, group: int) -> Any:
-    for slot in range(shared.shape[1]):
+def _times_family(part: Any, table: Floats, shared: Places, group: int) -> Any:
+    for slot in range(1, shared.shape[1]):
         if shared[group, slot] == 0:
             break
         part *= load(table, shared[group, slot], _LANES)
@@ -189,18 +198,21 @@ def _times_shared(part: Any, table: Floats, shared: Places, group: int) -> Any:
 
 @kernel
 def _combine(
-    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, shared: Places,
-    weights: Floats, values: Floats, start: int, stop: int,
+    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, families: Integers,
+    shared: Places, weights: Floats, values: Floats, start: int, stop: int,
 ) -> None:  # fmt: skip
     table, buffer = _new_table(coordinates[2]), np.empty(_POINTS)
     for first in range(start, stop, _POINTS):
         _fill_table(table, layout, coordinates, first, stop, buffer)
         result = zeros(table, _LANES)
-        for group in range(len(shared)):
-            part = zeros(table, _LANES)
-            for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
-                part += weights[i] * load(table, inner[i], _LANES)
-            result += _times_shared(part, table, shared, group)
+        for family in range(len(families) - 1):
+            subtotal = zeros(table, _LANES)
+            for group in range(np.uint64(families[family]), np.uint64(families[family + 1])):
+                part = zeros(table, _LANES)
+                for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
+                    part += weights[i] * load(table, inner[i], _LANES)
+                subtotal += part * load(table, shared[group, 0], _LANES)
+            result += _times_family(subtotal, table, shared, families[family])
         store(buffer, 0, result)
         for lane in range(min(_POINTS, stop - first)):
             values[first + lane] = buffer[lane]
@@ -208,16 +220,18 @@ def _combine(
 
 @kernel
 def _correlate(
-    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, shared: Places,
-    values: Floats, start: int, stop: int,
+    layout: tuple, coordinates: tuple, inner: Places, groups: Integers, families: Integers,
+    shared: Places, values: Floats, start: int, stop: int,
 ) -> Floats:  # fmt: skip
     table, buffer, sums = _new_table(coordinates[2]), np.empty(_POINTS), np.zeros(len(inner))
     for first in range(start, stop, _POINTS):
         _fill_table(table, layout, coordinates, first, stop, buffer)
         for lane in range(_POINTS):
             buffer[lane] = values[first + lane] if first + lane < stop else 0.0
-        for group in range(len(shared)):
-            part = _times_shared(load(buffer, 0, _LANES), table, shared, group)
-            for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
-                sums[i] += total(part * load(table, inner[i], _LANES))
+        for family in range(len(families) - 1):
+            common = _times_family(load(buffer, 0, _LANES), table, shared, families[family])
+            for group in range(np.uint64(families[family]), np.uint64(families[family + 1])):
+                part = common * load(table, shared[group, 0], _LANES)
+                for i in range(np.uint64(groups[group]), np.uint64(groups[group + 1])):
+                    sums[i] += total(part * load(table, inner[i], _LANES))
     return sums
