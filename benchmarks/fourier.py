@@ -37,7 +37,8 @@ class Case:
         self.x = rng.random((points, self.frequencies.shape[1]))
         self.basis = FourierBasis(self.frequencies, np.arange(self.x.shape[1]))
         self.basis.combine(self.coefficients, self.x[:1])  # loads the kernel
-        self.name = f"Fourier, {terms:,} terms, {self.x.shape[1]} coordinates"
+        count = self.x.shape[1]
+        self.name = f"Fourier, {terms:,} terms, {count} coordinate{'s' * (count > 1)}"
 
     def ours(self) -> Floats:
         return self.basis.combine(self.coefficients, self.x)[:, 0]
