@@ -105,7 +105,7 @@ def _table_rows(frequencies: NDArray[np.integer], reach: Integers) -> Integers:
 
 
 def _changes(rows: Integers) -> NDArray[np.bool_]:
-    return np.diff(rows, axis=0, prepend=-1).any(axis=1)
+    return np.asarray(np.diff(rows, axis=0, prepend=-1).any(axis=1))
 
 
 def _group_products(rows: Integers) -> tuple[Integers, tuple[Places, Integers, Integers, Places]]:
