@@ -1,7 +1,7 @@
 """`python -m grokadd.run`: train one model."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from grokadd.settings import Plan, Settings, plan_for
@@ -37,8 +37,7 @@ def _describe(plan: Plan, device: str, threads: int) -> str:
 
 
 def main(flags: Flags) -> None:
-    names = {field.name for field in fields(Settings)}
-    settings = {name: value for name, value in given(flags).items() if name in names}
+    settings = given(flags, Settings)
     plan = plan_for(flags.out, settings, flags.config)  # refuses bad input before torch loads
 
     from grokadd.experiment import checked_threads, run_in_folder

@@ -1,9 +1,8 @@
 """`python -m smoothrate.rate_experiment`: measure how fast risk falls with the sample."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import given, run_command
 from smoothrate.sweep_settings import Settings
 
@@ -36,16 +35,14 @@ def main(flags: Flags) -> None:
     from smoothrate._runkit.jobs import Resources
     from smoothrate.estimate import describe
     from smoothrate.study import compose, run_study
-    from smoothrate.sweep import Sweep, find_sources
+    from smoothrate.sweep import Sweep, check_refit, find_sources
 
-    names = {field.name for field in fields(Settings)}
-    settings = {name: value for name, value in given(flags).items() if name in names}
+    settings = given(flags, Settings)
     folder = flags.out or Path("runs", flags.preset or "rate")
     study = compose(folder, flags.preset, flags.config, settings)
     plans = study.plans()
     estimators = dict.fromkeys(name for plan in plans.values() for name in plan.settings.estimators)
-    for name in set(flags.refit) - set(estimators):
-        raise InputError(f"cannot refit {name!r}; choose from {', '.join(estimators)}")
+    check_refit(flags.refit, estimators)
     resources = Resources(
         device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
     )

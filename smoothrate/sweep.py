@@ -35,6 +35,11 @@ def find_sources(
     }
 
 
+def check_refit(refit: Collection[str], estimators: Collection[str]) -> None:
+    for name in set(refit) - set(estimators):
+        raise InputError(f"cannot refit {name!r}; choose from {', '.join(estimators)}")
+
+
 def cost_of(n: int, plan: Plan) -> float:
     """A fit's share of the work, roughly, so that the time left is a fair guess."""
     return (n * plan.settings.outputs) ** 0.7 * (1 + plan.space.a.size / 100)
@@ -48,8 +53,7 @@ class Sweep:
     refit: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        for name in set(self.refit) - set(self.sources):
-            raise InputError(f"cannot refit {name!r}; choose from {', '.join(self.sources)}")
+        check_refit(self.refit, self.sources)
 
     def pending(self) -> list[Key]:
         """Fits with no record, or whose estimator has changed. A failed fit counts as done."""

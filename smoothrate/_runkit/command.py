@@ -48,11 +48,16 @@ def _parse(kind: type[Flags], program: str) -> Flags:
     raise InputError(f"{' '.join(words.split()).rstrip('.')}; see --help")
 
 
-def given(flags: Any) -> dict[str, Any]:
-    """The flags that were typed, which alone may override a preset or a config file."""
+def given(flags: Any, among: Any = None) -> dict[str, Any]:
+    """The flags that were typed, which alone may override a preset or a config file.
+
+    `among`, a dataclass that `flags` extends, keeps only its own fields.
+    """
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word[:2] == "--"}
     return {
-        field.name: getattr(flags, field.name) for field in fields(flags) if field.name in typed
+        field.name: getattr(flags, field.name)
+        for field in fields(among or flags)
+        if field.name in typed
     }
 
 
