@@ -94,8 +94,18 @@ FAST = Recipe(
     group=4,
 )
 
+# Tuned likewise, on all cells at once at (64, 4). With the paper's dropout, a budget that a CPU can
+# afford ends near 10%, where no claim can be tested.
 STUDY = replace(
-    FAST, architecture="paper", dropout=0.1, cell_weights=None, group=1, lr=0.01, steps=3000
+    FAST,
+    architecture="paper",
+    cell_weights=None,
+    group=1,
+    lr=0.008,
+    weight_decay=0.01,
+    embedding_rate=20.0,
+    head_rate=0.5,
+    steps=1600,
 )
 
 RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER}

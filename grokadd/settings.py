@@ -19,7 +19,7 @@ from smoothrate._runkit.settings import build
 
 KIND = "grokadd"
 MAX_WIDTH, MAX_LAYERS, MAX_PARAMETERS, MAX_EVALUATIONS = 1024, 64, 60_000_000, 10_000
-_FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay")
+_FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout")
 _EVALUATIONS = 20
 _NUMBERS_OF_LENGTH = {"1": 10, "2": 90, "3": 900}
 
@@ -27,7 +27,7 @@ _NUMBERS_OF_LENGTH = {"1": 10, "2": 90, "3": 900}
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     recipe: str = "fast"
-    """fast, study (the paper's model and sampling, with a fast optimiser) or paper."""
+    """fast, study (the paper's layers and sampling, with a fast optimiser) or paper."""
     width: int = 64
     """Model width, a multiple of 4."""
     layers: int = 4
@@ -52,6 +52,8 @@ class Settings:
     """Peak learning rate; by default the recipe's."""
     weight_decay: float | None = None
     """Decoupled weight decay; by default the recipe's."""
+    dropout: float | None = None
+    """Dropout rate; by default the recipe's."""
     train_fraction: float = 1.0
     """Share of the training split to use."""
     eval_every: int | None = None
