@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from smoothrate._runkit.lazy import exports
 
 if TYPE_CHECKING:
+    from smoothrate.construction import construct_network
     from smoothrate.estimators.adapters import from_sklearn, from_torch
     from smoothrate.measure import measure_rate
+    from smoothrate.piecewise import Piecewise
     from smoothrate.power_law import fit_power_law
     from smoothrate.results import load_result
     from smoothrate.spaces import Anisotropic, Mixed
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Anisotropic",
     "Mixed",
+    "Piecewise",
+    "construct_network",
     "fit_power_law",
     "from_sklearn",
     "from_torch",
@@ -31,6 +35,8 @@ __getattr__ = exports(
     {
         "Anisotropic": "spaces",
         "Mixed": "spaces",
+        "Piecewise": "piecewise",
+        "construct_network": "construction",
         "fit_power_law": "power_law",
         "from_sklearn": "estimators.adapters",
         "from_torch": "estimators.adapters",

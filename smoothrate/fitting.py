@@ -15,17 +15,17 @@ import numpy as np
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate.estimators.catalogue import Source
 from smoothrate.estimators.task import Diverged, Task
-from smoothrate.plan import Plan
+from smoothrate.piecewise import Piecewise
+from smoothrate.plan import Plan, space_of
 from smoothrate.spaces import Floats, Space
 from smoothrate.targets import Target, draw_target, sample_data
 
+_SHOWN_RANKS, _ATTENDED_PAIRS = 16, 2**19
+
 
 def target_for(plan: Plan, repeat: int) -> Target:
-    space, seed = plan.space, plan.settings.seed
-    if plan.settings.permute_channels:
-        rng = np.random.default_rng(derive_seed(seed, "channels", repeat))
-        space = type(space)(rng.permutation(space.a))
-    return draw_target(space, plan.truncation, derive_seed(seed, "target", repeat))
+    seed = derive_seed(plan.settings.seed, "target", repeat)
+    return draw_target(space_of(plan.settings, repeat), plan.truncation, seed)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,6 +50,17 @@ def _details(estimator: object) -> dict[str, Any]:
     }
 
 
+def _attention_by_rank(estimator: Any, space: Space, x: Floats) -> dict[str, Any]:
+    """Each head's mean weight on the tokens of true rank 1, 2, …"""
+    if not (isinstance(space, Piecewise) and hasattr(estimator, "_weights_on_windows")):
+        return {}
+    window = 2 * space.radius + 1
+    x = np.ascontiguousarray(x[: min(256, _ATTENDED_PAIRS // window**2 + 1), :window])
+    places = space.order(x)[None, ..., :_SHOWN_RANKS] + space.ranked.radius
+    weights = np.take_along_axis(estimator._weights_on_windows(x), places, axis=3)
+    return {"attention": weights.mean(axis=(1, 2)).round(5).tolist()}
+
+
 def run_fit(job: Job, device: str) -> dict[str, Any]:
     settings, start = job.plan.settings, time.perf_counter()
     target = Target(job.space, job.plan.truncation, job.coefficients)
@@ -69,6 +80,8 @@ def run_fit(job: Job, device: str) -> dict[str, Any]:
         radius=job.space.radius,
         channels=job.space.channels,
         outputs=settings.outputs,
+        piecewise=settings.piecewise,
+        reach=getattr(job.space, "reach", 0),
         max_weight=settings.max_weight,
         max_nonzeros=settings.max_nonzeros,
         _rule=job.plan.rule,
@@ -94,4 +107,4 @@ def run_fit(job: Job, device: str) -> dict[str, Any]:
         "target_norm": target.norm(),
         "target_sup": float(np.abs(truth).max()),
         "details": _details(estimator),
-    }
+    } | _attention_by_rank(estimator, job.space, fresh)

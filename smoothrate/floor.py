@@ -48,8 +48,12 @@ def risk_floor(
 
 
 def terms_needed(a_dagger: float, observations: float, noise: float) -> int:
-    """The fewest terms that leave out less than `CUT_SHARE` of the floor; at most 2^40."""
-    allowed = CUT_SHARE * risk_floor(a_dagger, observations, noise)
+    """The fewest terms that leave out less than `CUT_SHARE` of the floor."""
+    return terms_within(a_dagger, CUT_SHARE * risk_floor(a_dagger, observations, noise))
+
+
+def terms_within(a_dagger: float, allowed: float) -> int:
+    """The fewest terms that leave out less energy than `allowed`; at most 2^40."""
     low, high = 1, 2**40
     while high - low > 1:
         middle = (low + high) // 2

@@ -11,11 +11,13 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import as_path, claim
 from smoothrate._runkit.jobs import Resources
 from smoothrate.estimators.task import Factory
+from smoothrate.piecewise import Piecewise
 from smoothrate.plan import plan_for
 from smoothrate.report import write_report
 from smoothrate.results import Result, load_result
 from smoothrate.spaces import Space, check_space
 from smoothrate.sweep import Sweep, find_sources, run_sweeps
+from smoothrate.sweep_settings import IMPORTANCES
 
 
 def measure_rate(
@@ -39,7 +41,7 @@ def measure_rate(
     grow. `workers=1` fits in this process, where a debugger can follow.
     """
     check_space(space)
-    for name in settings.keys() & {"a", "radius", "channels"}:
+    for name in settings.keys() & {"a", "radius", "channels", "piecewise", "importance", "gap", "beta"}:
         raise InputError(f"{name} belongs to the space; set it there")
     if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence):
         raise InputError(
@@ -47,6 +49,13 @@ def measure_rate(
         )
     factories = estimators if isinstance(estimators, Mapping) else None
     values = settings | {"space": space.kind, "a": space.a, "estimators": list(estimators)}
+    if isinstance(space, Piecewise):
+        if not isinstance(space.importance, str):
+            raise InputError(
+                f"a sweep stores its importance by name; choose from {', '.join(IMPORTANCES)}"
+            )
+        values |= {name: getattr(space, name) for name in ("importance", "gap", "beta")}
+        values["piecewise"] = True
     resources = Resources(
         device=device,
         workers=workers,

@@ -10,17 +10,20 @@ import numpy as np
 from smoothrate._runkit.checks import (
     InputError,
     check_choice,
+    check_flag,
     check_integer,
     check_real,
     check_seed,
 )
 from smoothrate._runkit.folder import refuse_changes, stored_config
+from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
 from smoothrate.estimators.rule import TrainingRule
 from smoothrate.floor import CUT_SHARE, cut_energy, risk_floor, terms_needed
+from smoothrate.piecewise import Piecewise
 from smoothrate.power_law import MIN_SIZES
 from smoothrate.spaces import MAX_TERMS, SPACES, Space, kept_blocks, truncation_for
-from smoothrate.sweep_settings import KIND, Settings
+from smoothrate.sweep_settings import IMPORTANCES, KIND, Settings
 from smoothrate.targets import MAX_VALUES
 
 MIN_SIZE, MAX_SIZE, MAX_OUTPUTS, MAX_REPEATS, MAX_FITS = 8, 2**26, 4096, 10_000, 1_000_000
@@ -28,13 +31,32 @@ _TEST_POINTS = 4096
 _EXTENDABLE = ("sizes", "repeats", "estimators")
 
 
-def space_of(settings: Settings) -> Space:
-    """`a` is a list in the order of `--a`, or from Python the whole array."""
+def space_of(settings: Settings, repeat: int | None = None) -> Space:
+    """`a` is a list in the order of `--a`, or from Python the whole array.
+
+    A `repeat` has its own order of channels and its own smooth importance, if those are asked for.
+    """
     check_choice("space", settings.space, SPACES)
+    for name in ("piecewise", "permute_channels"):
+        check_flag(name, getattr(settings, name))
     kind, a = SPACES[settings.space], settings.a
     if isinstance(a, tuple) and a and isinstance(a[0], tuple):
-        return kind(a)
-    return kind.from_offsets(a, radius=settings.radius, channels=settings.channels)
+        space = kind(a)
+    else:
+        space = kind.from_offsets(a, radius=settings.radius, channels=settings.channels)
+    rng = None
+    if settings.permute_channels and repeat is not None:
+        rng = np.random.default_rng(derive_seed(settings.seed, "channels", repeat))
+        space = kind(rng.permutation(space.a))
+    if not settings.piecewise:
+        for name in ("importance", "gap", "beta"):
+            if getattr(settings, name) != getattr(Settings, name):
+                raise InputError(f"{name} belongs to piecewise targets; add --piecewise")
+        return space
+    check_choice("importance", settings.importance, IMPORTANCES)
+    seed = 0 if repeat is None else derive_seed(settings.seed, "importance", repeat)
+    sorting = Piecewise(space, settings.importance, gap=settings.gap, beta=settings.beta, seed=seed)
+    return sorting._with_importance_at(int(rng.integers(sorting.channels))) if rng else sorting
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,11 @@ class Plan:
         settings, a_dagger, notes = self.settings, self.space.a_dagger, []
         if settings.space == "mixed" and (self.space.a == a_dagger).sum() > 1:
             notes.append("The two smallest a are equal, a case that the theorem does not cover.")
+        if settings.piecewise and settings.outputs > 1:
+            notes.append(
+                "Neighbouring outputs mostly share their top tokens, so the floor may be out of "
+                "reach. Measure piecewise rates with one output a sequence."
+            )
         least = risk_floor(a_dagger, settings.sizes[-1] * settings.outputs, settings.noise)
         if (share := cut_energy(a_dagger, self.terms) / least) >= CUT_SHARE:
             notes.append(
@@ -110,7 +137,11 @@ def _checked(settings: Settings) -> Settings:
     check_integer("size × length × channels", sizes[-1] * length * space.channels, 1, MAX_VALUES)
     fits = len(sizes) * settings.repeats * len(estimators)
     check_integer("sizes × repeats × estimators", fits, 1, MAX_FITS)
-    filled: dict[str, Any] = {"radius": space.radius, "channels": space.channels}
+    filled: dict[str, Any] = {"radius": space.a.shape[1] // 2, "channels": len(space.a)}
+    if isinstance(space, Piecewise):  # each output's window is sorted apart
+        sorted_values = sizes[-1] * settings.outputs * space.a.size
+        check_integer("size × outputs × coordinates", sorted_values, 1, MAX_VALUES // 4)
+        filled["gap"] = space.gap
     return replace(settings, sizes=sizes, estimators=estimators, **filled)
 
 
@@ -147,7 +178,7 @@ def plan_for(folder: Path, values: dict[str, Any]) -> Plan:
     """The plan to follow in `folder`: a new one, or the stored one, perhaps extended."""
     if (stored := stored_config(folder, KIND)) is None:
         return resolve(values)
-    if "parts" in stored:
+    if "preset" in stored:
         raise InputError(f"{folder} holds the preset {stored.get('preset')}; give another --out")
     earlier = resolve(stored)
     kept = {name: stored[name] for name in ("truncation", "rule", "test_points") if name in stored}

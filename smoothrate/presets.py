@@ -43,7 +43,7 @@ def _dimension() -> dict[str, Values]:
 
 
 PARTS = {"smoothness": _smoothness(), "dimension": _dimension()}
-PRESETS = ("default", "quick", *PARTS)
+PRESETS = ("default", "quick", *PARTS, "approximation")
 # What a preset varies, or holds fixed to make its point, cannot be set by a flag.
 FIXED = {
     "smoothness": ("space", "a"),

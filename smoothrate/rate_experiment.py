@@ -2,9 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import given, run_command
-from smoothrate.sweep_settings import Settings
+from smoothrate._runkit.folder import read_config
+from smoothrate.sweep_settings import KIND, Settings
+
+if TYPE_CHECKING:
+    from smoothrate._runkit.jobs import Resources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +18,7 @@ class Flags(Settings):
     """Fit estimators to random smooth targets at growing n, and test the rate n^(-2a†/(2a†+1))."""
 
     preset: str | None = None
-    """quick, smoothness or dimension; other flags override it."""
+    """quick, smoothness, dimension, piecewise or approximation; other flags override it."""
     config: Path | None = None
     """A run's config.json to repeat; other flags override it."""
     out: Path | None = None
@@ -31,29 +37,50 @@ class Flags(Settings):
     """Print the settings, the jobs and an estimate of time and memory, and write nothing."""
 
 
-def main(flags: Flags) -> None:
+def _resources(flags: Flags) -> "Resources":
     from smoothrate._runkit.jobs import Resources
+
+    return Resources(
+        device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
+    )
+
+
+def _approximation(flags: Flags, folder: Path, config: dict[str, Any]) -> str:
+    from smoothrate.approximation import describe, plan_for, run_approximation
+
+    if flags.refit:
+        raise InputError("the preset approximation has no --refit; drop it")
+    plan = plan_for(folder, config, given(flags, Settings))
+    return (describe if flags.dry_run else run_approximation)(folder, plan, _resources(flags))
+
+
+def _sweeps(flags: Flags, folder: Path) -> str:
     from smoothrate.estimate import describe
     from smoothrate.study import compose, run_study
     from smoothrate.sweep import Sweep, check_refit, find_sources
 
-    settings = given(flags, Settings)
-    folder = flags.out or Path("runs", flags.preset or "rate")
-    study = compose(folder, flags.preset, flags.config, settings)
+    study = compose(folder, flags.preset, flags.config, given(flags, Settings))
     plans = study.plans()
     estimators = dict.fromkeys(name for plan in plans.values() for name in plan.settings.estimators)
     check_refit(flags.refit, estimators)
-    resources = Resources(
-        device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
-    )
-    sweeps = {}
+    resources, sweeps = _resources(flags), {}
     for name, plan in plans.items():
         refit = set(flags.refit) & set(plan.settings.estimators)
         sweeps[name] = Sweep(folder / name, plan, find_sources(plan, resources), refit)
-    if flags.dry_run:
-        print(describe(sweeps, resources))
+    return describe(sweeps, resources) if flags.dry_run else run_study(study, sweeps, resources)
+
+
+def main(flags: Flags) -> None:
+    if flags.preset and flags.config:
+        raise InputError("--preset and --config both give the settings; drop one")
+    folder = flags.out or Path("runs", flags.preset or "rate")
+    config = read_config(flags.config, KIND) if flags.config else {}
+    if config.get("preset", flags.preset) == "approximation":
+        print(_approximation(flags, folder, config))
     else:
-        print(f"{run_study(study, sweeps, resources)}\n\nReport: {folder / 'report.md'}")
+        print(_sweeps(flags, folder))
+    if not flags.dry_run:
+        print(f"\nReport: {folder / 'report.md'}")
 
 
 if __name__ == "__main__":

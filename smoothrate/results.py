@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import CONFIG, as_path, read_config
+from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
 from smoothrate.plan import Plan, resolve
 from smoothrate.power_law import MIN_SIZES, Interval, exponent_of, fit_power_law, jackknife
 from smoothrate.records import Key, Record, read_records
@@ -173,5 +173,7 @@ def load_result(folder: str | PathLike[str]) -> Result:
         raise InputError(
             f"{path} holds several sweeps; load one of its folders: {', '.join(config['parts'])}"
         )
+    if "preset" in config:
+        raise InputError(f"{path} holds no sweep; read its {RESULT}")
     plan = resolve(config)
     return Result(plan, read_records(path, plan))

@@ -7,7 +7,8 @@ frequencies with 2^(s−1) ≤ |r| < 2^s. Truncation at T keeps the blocks with 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+import math
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,6 +23,7 @@ MAX_CHANNELS = 4096
 MAX_COORDINATES = 1_000_000
 MAX_TERMS = 5_000_000
 MAX_ENTRIES = 100_000_000  # terms × active coordinates
+_VALUES_AT_ONCE = 2**24
 _DECIMALS = 9  # γ is rounded, so that sums which are equal on paper tie
 
 
@@ -57,9 +59,65 @@ def _smoothness_array(a: ArrayLike) -> Floats:
 
 
 class Space(ABC):
-    """`a[c, V + j]` is the smoothness of channel c at offset j, for j in −V..V."""
+    """A class of functions of a window, and the law of their inputs."""
 
-    kind: ClassVar[str]
+    kind: str
+    a: Floats
+
+    @abstractmethod
+    def _combine(self, left: Floats, right: Floats) -> Floats:
+        """γ of two groups of coordinates together."""
+
+    @property
+    @abstractmethod
+    def a_dagger(self) -> float:
+        """The effective smoothness a†."""
+
+    @property
+    def exponent(self) -> float:
+        """2a†/(2a† + 1): the theorem has risk fall as n to minus this power."""
+        return 2 * self.a_dagger / (2 * self.a_dagger + 1)
+
+    @property
+    def channels(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def radius(self) -> int:
+        return self.a.shape[1] // 2
+
+    def _checked_inputs(self, x: ArrayLike) -> Floats:
+        try:
+            x = np.ascontiguousarray(x, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise InputError("x is not a rectangular array of numbers; give one") from None
+        window = 2 * self.radius + 1
+        if x.ndim != 3 or x.shape[1] < window or x.shape[2] != self.channels:
+            raise InputError(f"x has shape {x.shape}; give (n, length ≥ {window}, {self.channels})")
+        if not math.isfinite(x.sum()):
+            raise InputError("x holds NaN or infinity; give numbers in [0, 1]")
+        return x
+
+    def _pieces(self, x: Floats) -> list[Floats]:
+        """x in runs of sequences whose windows can all be copied at once."""
+        copied = (x.shape[1] - 2 * self.radius) * self.a.size
+        step = max(1, _VALUES_AT_ONCE // copied)
+        return np.split(x, range(step, len(x), step))
+
+    def _draw_inputs(self, rng: np.random.Generator, n: int, outputs: int) -> Floats:
+        return rng.random((n, outputs + 2 * self.radius, self.channels))
+
+    def _arrange(self, x: Floats) -> Floats:
+        """The sequences to which the Fourier series is applied."""
+        return x
+
+    def _norm_points(self) -> Floats | None:
+        """A sample of those sequences, unless they are known to be uniform."""
+        return None
+
+
+class FixedSpace(Space):
+    """`a[c, V + j]` is the smoothness of channel c at offset j, for j in −V..V."""
 
     def __init__(self, a: ArrayLike) -> None:
         array = _smoothness_array(a)
@@ -98,34 +156,11 @@ class Space(ABC):
     @abstractmethod
     def _smoother(smoothest: float, excess: Floats) -> Floats: ...
 
-    @staticmethod
-    @abstractmethod
-    def _combine(left: Floats, right: Floats) -> Floats:
-        """γ of two groups of coordinates together."""
-
-    @property
-    @abstractmethod
-    def a_dagger(self) -> float:
-        """The effective smoothness a†."""
-
-    @property
-    def exponent(self) -> float:
-        """2a†/(2a† + 1): the theorem has risk fall as n to minus this power."""
-        return 2 * self.a_dagger / (2 * self.a_dagger + 1)
-
-    @property
-    def channels(self) -> int:
-        return self.a.shape[0]
-
-    @property
-    def radius(self) -> int:
-        return self.a.shape[1] // 2
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.a.tolist()})"
 
 
-class Mixed(Space):
+class Mixed(FixedSpace):
     """γ(s) = Σ a·s. The roughest coordinate alone sets the rate: a† = min a."""
 
     kind = "mixed"
@@ -134,8 +169,7 @@ class Mixed(Space):
     def _smoother(smoothest: float, excess: Floats) -> Floats:
         return smoothest + 1.5 * excess
 
-    @staticmethod
-    def _combine(left: Floats, right: Floats) -> Floats:
+    def _combine(self, left: Floats, right: Floats) -> Floats:
         return left + right
 
     @property
@@ -143,7 +177,7 @@ class Mixed(Space):
         return float(self.a.min())
 
 
-class Anisotropic(Space):
+class Anisotropic(FixedSpace):
     """γ(s) = max a·s. Every coordinate counts: a† = 1/Σ(1/a)."""
 
     kind = "anisotropic"
@@ -152,8 +186,7 @@ class Anisotropic(Space):
     def _smoother(smoothest: float, excess: Floats) -> Floats:
         return 10 * smoothest * excess**2
 
-    @staticmethod
-    def _combine(left: Floats, right: Floats) -> Floats:
+    def _combine(self, left: Floats, right: Floats) -> Floats:
         return np.maximum(left, right)
 
     @property
@@ -161,12 +194,12 @@ class Anisotropic(Space):
         return float(1 / (1 / self.a).sum())
 
 
-SPACES: dict[str, type[Space]] = {"mixed": Mixed, "anisotropic": Anisotropic}
+SPACES: dict[str, type[FixedSpace]] = {"mixed": Mixed, "anisotropic": Anisotropic}
 
 
 def check_space(space: object) -> None:
     if not isinstance(space, Space):
-        raise InputError(f"space is a {type(space).__name__}; give a Mixed or Anisotropic space")
+        raise InputError(f"space is a {type(space).__name__}; give a Mixed, Anisotropic or Piecewise one")
 
 
 def kept_blocks(space: Space, truncation: float) -> Blocks:

@@ -57,8 +57,6 @@ def compose(folder: Path, preset: str | None, config: Path | None, flags: Values
     if config is None:
         check_choice("preset", preset := preset or "default", PRESETS)
         parts = PARTS.get(preset) or {"": QUICK if preset == "quick" else {}}
-    elif preset is not None:
-        raise InputError("--preset and --config both give the settings; drop one")
     elif "parts" in (stored := read_config(config, KIND)):
         check_choice("the config's preset", preset := stored.get("preset"), PARTS)
         parts = stored["parts"]

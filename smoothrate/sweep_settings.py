@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 KIND = "smoothrate"
+IMPORTANCES = ("level", "content", "neighbours", "smooth")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +12,14 @@ class Settings:
     """mixed (γ = Σ a·s) or anisotropic (γ = max a·s)."""
     a: tuple[float, ...] = (1.0, 2.5, 4.0)
     """Smoothness of offsets 0, +1, -1, +2, … on the first channel."""
+    piecewise: bool = False
+    """Sort each window by importance, which an extra channel carries; --a is then by rank."""
+    importance: str = "level"
+    """With --piecewise: level, content, neighbours, or smooth (drawn anew in each repeat)."""
+    gap: float | None = None
+    """With --piecewise: ranks i and i+1 lie gap·i^-beta apart; by default they span half of [0, 1]."""
+    beta: float = 1.0
+    """See --gap."""
     radius: int | None = None
     """Tokens on each side of an output; by default just enough for --a. Added ones are smoother."""
     channels: int = 1
@@ -26,7 +35,7 @@ class Settings:
     repeats: int = 60
     """Targets; each is fitted at every size."""
     estimators: tuple[str, ...] = ("transformer", "ridge")
-    """transformer, transformer-plain, ridge, mlp, cnn, knn, or your own as module:factory."""
+    """transformer, transformer-plain, ridge, mlp, cnn, maxpool, knn, or module:factory."""
     truncation: float | None = None
     """Keep the blocks with γ below this; by default enough for the largest size."""
     max_weight: float | None = None

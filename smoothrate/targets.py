@@ -48,11 +48,18 @@ class Target:
         return dense.reshape(-1, *self.space.a.shape)
 
     def norm(self) -> float:
-        """(Σ_s (2^γ(s)·‖δ_s f‖_p)^θ)^(1/θ), exact for p = 2 and by quadrature for other p."""
-        if self.p == 2:
+        """(Σ_s (2^γ(s)·‖δ_s f‖_p)^θ)^(1/θ), exact for p = 2 and by quadrature for other p.
+
+        In a piecewise space it is of δ_s f∘Π under the input law. That is the same, since ranks are
+        independent of what f reads; with a user's own importance it is taken from a sample.
+        """
+        every = range(len(self._blocks.gamma))
+        if (points := self.space._norm_points()) is not None:
+            blocks = np.array([self._sampled_block_norm(block, points) for block in every])
+        elif self.p == 2:
             blocks = np.sqrt(np.bincount(self._block_of, self.coefficients**2))
         else:
-            blocks = np.array([self._block_norm(b) for b in range(len(self._blocks.gamma))])
+            blocks = np.array([self._block_norm(block) for block in every])
         return _power_sum(2**self._blocks.gamma * blocks, self.theta)
 
     def _block_norm(self, block: int) -> float:
@@ -69,36 +76,52 @@ class Target:
             points = qmc.Sobol(len(counts), seed=0).random(_QUADRATURE_POINTS)
         terms = self._terms[members][:, levels > 0]
         basis = FourierBasis(terms, np.arange(len(counts)))
-        values = np.abs(basis.combine(self.coefficients[members], np.ascontiguousarray(points)))
-        return _power_sum(values, self.p) / len(values) ** (1 / self.p)
+        values = basis.combine(self.coefficients[members], np.ascontiguousarray(points))
+        return _mean_norm(values, self.p)
 
-    def _first_terms(self, count: int) -> FourierBasis:
-        channels = self.space.channels
+    def _sampled_block_norm(self, block: int, points: Floats) -> float:
+        members = self._block_of == block
+        values = self._basis_of(members).combine(self.coefficients[members], points)
+        return _mean_norm(values, self.p)
+
+    def _basis_of(self, terms: slice | NDArray[np.bool_]) -> FourierBasis:
+        """It reads what `space._arrange` returns."""
+        channels = len(self.space.a)
         channel, place = np.unravel_index(self._blocks.active, self.space.a.shape)
-        return FourierBasis(self._terms[:count], place * channels + channel, stride=channels)
+        return FourierBasis(self._terms[terms], place * channels + channel, stride=channels)
 
     @cached_property
     def _basis(self) -> FourierBasis:
-        return self._first_terms(len(self._terms))
+        return self._basis_of(slice(None))
 
     def __call__(self, x: ArrayLike) -> Floats:
         """(n, length, channels) → (n, length − 2V). Output i belongs to token i + V."""
-        try:
-            x = np.ascontiguousarray(x, dtype=np.float64)
-        except (TypeError, ValueError):
-            raise InputError("x is not a rectangular array of numbers; give one") from None
-        channels, window = self.space.a.shape
-        if x.ndim != 3 or x.shape[1] < window or x.shape[2] != channels:
-            raise InputError(f"x has shape {x.shape}; give (n, length ≥ {window}, {channels})")
-        if not math.isfinite(x.sum()):
-            raise InputError("x holds NaN or infinity; give numbers in [0, 1]")
-        return self._basis.combine(self.coefficients, x, x.shape[1] - window + 1)
+        space = self.space
+        x, window = space._checked_inputs(x), space.a.shape[1]
+        values = [
+            self._basis.combine(self.coefficients, piece, piece.shape[1] - window + 1)
+            for piece in map(space._arrange, space._pieces(x))
+        ]
+        return np.concatenate(values).reshape(len(x), x.shape[1] - 2 * space.radius)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the target to one `.npz` file, which `load_target` reads."""
         from smoothrate.target_file import save_target
 
         save_target(self, path)
+
+    def export(
+        self, path: str | PathLike[str], n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
+    ) -> None:
+        """`save`, with a sample beside it: `x`, `y`, and the noiseless `truth`."""
+        from smoothrate.target_file import save_target
+
+        x, y = sample_data(self, n, outputs, noise, seed)
+        save_target(self, path, x=x, y=y, truth=self(x), noise=noise, seed=seed)
+
+
+def _mean_norm(values: Floats, power: float) -> float:
+    return _power_sum(np.abs(values), power) / values.size ** (1 / power)
 
 
 def _power_sum(values: Floats, power: float) -> float:
@@ -138,7 +161,10 @@ def sample_target(
 def sample_data(
     target: Target, n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
 ) -> tuple[Floats, Floats]:
-    """Uniform inputs (n, outputs + 2V, channels), and outputs (n, outputs) with N(0, noise²)."""
+    """Inputs (n, outputs + 2V, channels), and outputs (n, outputs) with N(0, noise²).
+
+    Inputs are uniform, but for the importance channel of a piecewise space.
+    """
     if not isinstance(target, Target):
         raise InputError(f"target is a {type(target).__name__}; give one from sample_target")
     check_integer("n", n, 1, MAX_VALUES)
@@ -148,5 +174,5 @@ def sample_data(
     shape = (int(n), int(outputs) + 2 * target.space.radius, target.space.channels)
     check_integer("n × length × channels", math.prod(shape), 1, MAX_VALUES)
     rng = np.random.default_rng(seed)
-    x = rng.random(shape)
+    x = target.space._draw_inputs(rng, *map(int, (n, outputs)))
     return x, target(x) + noise * rng.standard_normal((n, outputs))

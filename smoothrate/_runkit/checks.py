@@ -30,5 +30,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{name} is {value!r}; choose from {', '.join(choices)}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r}; give true or false")
+
+
 def check_seed(name: str, value: object) -> None:
     check_integer(name, value, 0, 2**63 - 1)

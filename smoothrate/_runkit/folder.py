@@ -109,3 +109,8 @@ def as_path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise InputError(f"{name} is {value!r}; give a path")
     return Path(value).expanduser()
+
+
+def check_writable(file: Path) -> None:
+    if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
+        raise InputError(f"cannot write {file}; give a file name in a folder that can be written")

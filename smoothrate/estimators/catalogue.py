@@ -22,8 +22,10 @@ BUILT_IN = {
     "ridge": "ridge:Ridge",
     "mlp": "rivals:mlp",
     "cnn": "rivals:cnn",
+    "maxpool": "rivals:maxpool",
     "knn": "neighbours:NearestNeighbours",
 }
+_RANKING = "ranking:RankedTransformer"
 
 
 def _import(path: str) -> Any:
@@ -40,7 +42,8 @@ class Source:
 
     def make(self, task: Task, target: Target) -> Estimator:
         if isinstance(self.factory, str):
-            built_in = _import(f"{__package__}.{BUILT_IN[self.factory]}")
+            ranks = task.piecewise and self.factory == "transformer"
+            built_in = _import(f"{__package__}.{_RANKING if ranks else BUILT_IN[self.factory]}")
             return built_in(task, target) if self.factory == "ridge" else built_in(task)
         is_pickled = isinstance(self.factory, bytes)
         return (cloudpickle.loads(self.factory) if is_pickled else self.factory)(task)

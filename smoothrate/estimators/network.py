@@ -80,6 +80,21 @@ class Transformer(nn.Module):
         block.query[head, :2, :2] = gain * block.query.new_tensor([[cos, -sin], [sin, cos]])
         block.key[head, :2, :2] = gain * torch.eye(2, dtype=block.key.dtype)
 
+    @torch.no_grad()
+    def fetch_by_offset(self, coordinates: Sequence[int], margin: float) -> Tensor:
+        """Have the first block's heads copy `coordinates`, in the order (offset, channel).
+
+        A token then holds its position, its channels and a slot for each head. Returns the slots.
+        """
+        block, channels = self._blocks()[0], self.embedding.shape[1]
+        slots = POSITION_SIZE + channels + torch.arange(len(coordinates))
+        self.embedding[POSITION_SIZE : POSITION_SIZE + channels] = torch.eye(channels)
+        for head, coordinate in enumerate(coordinates):
+            place, channel = divmod(coordinate, channels)
+            self.aim(block, head, place - block.radius, margin)
+            block.value[head, slots[head], POSITION_SIZE + channel] = 1
+        return slots
+
     def size(self) -> dict[str, float]:
         """The paper's B, the largest weight, and S, the most non-zeros in one ReLU network."""
         nonzeros = (

@@ -21,11 +21,14 @@ class Ridge:
     def __init__(self, task: Task, target: Target) -> None:
         variances = term_variances(task.a_dagger, len(target.coefficients))
         count = max(1, int((variances * task._information >= _NEGLIGIBLE).sum()))
-        self.task, self._basis = task, target._first_terms(count)
+        self.task, self._basis = task, target._basis_of(slice(count))
+        self._space = target.space
         self._penalty = task.noise**2 / variances[:count]
         self.details = {"terms": count}
 
     def fit(self, x: Floats, y: Floats) -> None:
+        x = self._space._arrange(x)
+        y = y.reshape(len(x), -1)
         basis, penalty, shape = self._basis, self._penalty, (len(self._penalty),) * 2
 
         def normal_matrix(c: Floats) -> Floats:
@@ -42,4 +45,6 @@ class Ridge:
             raise Diverged("conjugate gradients did not converge")
 
     def predict(self, x: Floats) -> Floats:
-        return self._basis.combine(self.coefficients, x, x.shape[1] - 2 * self.task.radius)
+        arranged = self._space._arrange(x)
+        outputs = arranged.shape[1] - self._space.a.shape[1] + 1
+        return self._basis.combine(self.coefficients, arranged, outputs).reshape(len(x), -1)

@@ -53,6 +53,30 @@ class DilatedCNN(nn.Module):
         return self.head(x)[..., 0]
 
 
+class MaxPool(nn.Module):
+    """A ReLU network on each token, the maximum of each feature over the window, then an MLP.
+
+    It can pick out a token by its content, so it is the strongest rival without attention.
+    """
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.span, self.window = 2 * task.reach + 1, 2 * (task.radius - task.reach) + 1
+        width = task._rule.loop_width
+        self.tokens = relu_network([self.span * task.channels, width, width])
+        self.head = relu_network([width, width, width, 1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.tokens(_standardised(x).unfold(1, self.span, 1).flatten(2))
+        # A 2-D pool keeps the features contiguous, which is many times faster than a 1-D one.
+        pooled = nn.functional.max_pool2d(features.mT[..., None], (self.window, 1), stride=1)
+        return self.head(pooled[..., 0].mT)[..., 0]
+
+
+def maxpool(task: Task) -> TrainedModule:
+    return TrainedModule(task, MaxPool(task))
+
+
 def mlp(task: Task) -> TrainedModule:
     return TrainedModule(task, WindowMLP(task))
 

@@ -32,6 +32,10 @@ class TrainingRule:
     band_power: float = 0.3  # and weak octaves of modes
     max_softening: float = 2.0
     max_heads: int = 12
+    # Its attention scores, on piecewise targets.
+    score_steps: float = 300
+    score_rate: float = 0.005
+    score_penalty: float = 20.0
     # The loop that trains every other network.
     loop_width: int = 64
     loop_steps: float = 800
@@ -67,6 +71,9 @@ class TrainingRule:
         return (
             self.penalty * (information / _REFERENCE) ** min(self.penalty_growth, 1) / information
         )
+
+    def score_step_count(self, information: float) -> int:
+        return max(50, self._grown(self.score_steps, information))
 
     def loop_step_count(self, information: float) -> int:
         return max(100, self._grown(self.loop_steps, information))

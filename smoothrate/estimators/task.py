@@ -22,6 +22,8 @@ class Task:
     radius: int
     channels: int
     outputs: int
+    piecewise: bool = False  # whether the tokens that matter move with the input
+    reach: int = 0  # if so, how far a token's importance looks; `radius` includes it
     max_weight: float | None = None  # the paper's B and S, if the transformers must keep to them
     max_nonzeros: int | None = None
     _rule: TrainingRule = field(default_factory=TrainingRule, repr=False)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from smoothrate.estimators.head_search import head_evidence, worthy
 from smoothrate.estimators.loop import predict_in_pieces
@@ -21,7 +22,7 @@ from smoothrate.spaces import Floats
 
 _ROUNDS = 4
 _PILOT_SHARE = 4  # a fit that only guides the search takes this many times fewer steps
-_MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
+MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
 _FEWEST_KNOTS = 33
 _BUNDLE = 8  # ReLUs that make one rounded unit, to within bend/128
 
@@ -59,7 +60,7 @@ class SearchedTransformer:
             penalty=rule.weight_penalty(task._information) / soft**0.5,
         )
 
-    def _fetch(self, x: Floats, heads: list[int]) -> Singles:
+    def fetch(self, x: Floats, heads: list[int]) -> Singles:
         z = np.empty((len(x), self.task.outputs, len(heads)), np.float32)
         for head, coordinate in enumerate(heads):
             place, channel = divmod(coordinate, self.task.channels)
@@ -73,22 +74,26 @@ class SearchedTransformer:
         labels = y.ravel().astype(np.float32)
         return train_spline(z, labels, schedule, self.task.seed, self._torch_device)
 
-    def fit(self, x: Floats, y: Floats) -> None:
+    def train(self, x: Floats, y: Floats) -> None:
+        """Find `heads`, as coordinates in the order (offset, channel), and the `spline` on them."""
         task, x = self.task, np.ascontiguousarray(x)
         most = min(task._rule.max_heads, task.channels * (2 * task.radius + 1))
         heads: list[int] = []
         for _ in range(_ROUNDS):
-            z = self._fetch(x, heads)
+            z = self.fetch(x, heads)
             residual = y - self._train(z, y, pilot=True)(z).reshape(y.shape) if heads else y
             prior = (task.noise, task.a_dagger, task._rule.length_scale)
             found = worthy(head_evidence(x, residual, z, *prior), heads)
             heads = [*heads, *found.tolist()][:most]
             if not len(found) or len(heads) == most:
                 break
-        self.spline = self._train(self._fetch(x, heads), y, pilot=False)
-        self.heads, self.model = heads, _assemble(task, heads, self.spline, float(np.abs(y).max()))
-        self.model.constrain(task.max_weight, task.max_nonzeros)
-        self.details = {"heads": len(heads), **self.model.size()}
+        self.heads, self.spline = heads, self._train(self.fetch(x, heads), y, pilot=False)
+
+    def fit(self, x: Floats, y: Floats) -> None:
+        self.train(x, y)
+        self.model = _assemble(self.task, self.heads, self.spline, float(np.abs(y).max()))
+        self.model.constrain(self.task.max_weight, self.task.max_nonzeros)
+        self.details = {"heads": len(self.heads), **self.model.size()}
 
     def predict(self, x: Floats) -> Floats:
         return predict_in_pieces(self.model.to(self.task.device), x)
@@ -96,32 +101,43 @@ class SearchedTransformer:
 
 @torch.no_grad()
 def _assemble(task: Task, heads: list[int], spline: SplineNetwork, clip: float) -> Transformer:
-    """A token holds its position, its channels, and a slot that each head writes to."""
-    count, knots, width = spline.tables.shape
-    slots = POSITION_SIZE + task.channels + torch.arange(count)
-    block = Block(task.radius, count, [int(slots[-1]) + 1, count * (knots - 1), _BUNDLE * width, 1])
+    size = POSITION_SIZE + task.channels + len(heads)
+    block = Block(task.radius, len(heads), feed_sizes(size, spline))
     model = Transformer(task.channels, [block], clip).double()
-    model.embedding[POSITION_SIZE : POSITION_SIZE + task.channels] = torch.eye(task.channels)
-    for head, coordinate in enumerate(heads):
-        place, channel = divmod(coordinate, task.channels)
-        model.aim(block, head, place - task.radius, _MARGIN)
-        block.value[head, slots[head], POSITION_SIZE + channel] = 1
+    write_feed(block, model.fetch_by_offset(heads, MARGIN), spline)
+    return model
 
-    # A piecewise-linear g is g(0) + Σ_k (its change of slope at t_k)·relu(z − t_k).
-    tables = torch.from_numpy(spline.tables).double()
-    slopes = tables.diff(dim=1) * (knots - 1)
+
+def feed_sizes(inputs: int, spline: SplineNetwork) -> list[int]:
+    heads, knots, width = spline.tables.shape
+    return [inputs, heads * (knots - 1), _BUNDLE * width, 1]
+
+
+def write_hinges(layer: nn.Linear, slots: Tensor, tables: Tensor) -> Tensor:
+    """Make the layer's first units the hinges of `tables` (slots, knots, outputs).
+
+    Returns the weights (outputs, hinges) that give Σ g(z) − g(0): a piecewise-linear g is
+    g(0) + Σ_k (its change of slope at t_k)·relu(z − t_k).
+    """
+    pieces = tables.shape[1] - 1
+    slopes = tables.diff(dim=1) * pieces
     kinks = slopes.diff(dim=1, prepend=torch.zeros_like(slopes[:, :1])).flatten(0, 1).T
     # ReLU commutes with scale, so sharing the kinks' size between two layers keeps B small.
-    gain = kinks.abs().max().clamp(min=1).sqrt()
+    gain, units = kinks.abs().max().clamp(min=1).sqrt(), torch.arange(kinks.shape[1])
+    layer.weight[units] = 0
+    layer.weight[units, slots.repeat_interleave(pieces)] = gain
+    layer.bias[units] = -gain * (units % pieces).double() / pieces
+    return kinks / gain
+
+
+def write_feed(block: Block, slots: Tensor, spline: SplineNetwork) -> None:
+    """Make the block's ReLU network the spline of the values in `slots`."""
     hinges, mixing, readout = block.linears()
-    hinges.weight.zero_()
-    hinges.weight[torch.arange(len(hinges.weight)), slots.repeat_interleave(knots - 1)] = gain
-    hinges.bias.copy_(-gain * torch.arange(knots - 1.0).double().repeat(count) / (knots - 1))
+    tables = torch.from_numpy(spline.tables).double()
     shifts = spline.bend * ((2 * torch.arange(_BUNDLE).double() + 1) / _BUNDLE - 1)
-    mixing.weight.copy_((kinks / gain).repeat(_BUNDLE, 1))
+    mixing.weight.copy_(write_hinges(hinges, slots, tables).repeat(_BUNDLE, 1))
     mixing.bias.copy_(
         (torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel()
     )
     readout.weight.copy_(torch.from_numpy(spline.readout).repeat(_BUNDLE) / _BUNDLE)
     readout.bias.fill_(spline.constant)
-    return model
