@@ -23,7 +23,7 @@ from smoothrate._runkit.presentation import duration, progress_bar
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json
-from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.rule import TrainingRule, stored_rule
 from smoothrate.estimators.task import Task
 from smoothrate.floor import terms_within
 from smoothrate.plan import MAX_REPEATS, space_of
@@ -76,7 +76,7 @@ class Approximation:
 
 def _resolve(values: dict[str, Any]) -> Approximation:
     values = {name: value for name, value in values.items() if name != "preset"}
-    values["rule"] = asdict(build(TrainingRule, values.get("rule", _TRAINING)))
+    values["rule"] = asdict(stored_rule(values.get("rule", _TRAINING)))
     space = build(Approximation, values).domain
     check_real("a†", space.a_dagger, 0.25, 3)
     default = np.geomspace(10, _FINEST_WAVES, 6) ** -space.a_dagger * 2**space.a_dagger
@@ -131,6 +131,7 @@ def _measure(plan: Approximation, job: Job, device: str) -> dict[str, Any]:
             channels=space.channels,
             outputs=1,
             max_nonzeros=plan.trained_nonzeros[place],
+            _roughest=float(space.a.min()),
             _rule=TrainingRule(**plan.rule),
         )
         with seeded(task.seed, device):

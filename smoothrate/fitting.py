@@ -84,6 +84,7 @@ def run_fit(job: Job, device: str) -> dict[str, Any]:
         reach=getattr(job.space, "reach", 0),
         max_weight=settings.max_weight,
         max_nonzeros=settings.max_nonzeros,
+        _roughest=float(job.space.a.min()),
         _rule=job.plan.rule,
     )
     try:

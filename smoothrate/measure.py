@@ -41,7 +41,15 @@ def measure_rate(
     grow. `workers=1` fits in this process, where a debugger can follow.
     """
     check_space(space)
-    for name in settings.keys() & {"a", "radius", "channels", "piecewise", "importance", "gap", "beta"}:
+    for name in settings.keys() & {
+        "a",
+        "radius",
+        "channels",
+        "piecewise",
+        "importance",
+        "gap",
+        "beta",
+    }:
         raise InputError(f"{name} belongs to the space; set it there")
     if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence):
         raise InputError(

@@ -18,7 +18,7 @@ from smoothrate._runkit.checks import (
 from smoothrate._runkit.folder import refuse_changes, stored_config
 from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
-from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.rule import TrainingRule, stored_rule
 from smoothrate.floor import CUT_SHARE, cut_energy, risk_floor, terms_needed
 from smoothrate.piecewise import Piecewise
 from smoothrate.power_law import MIN_SIZES
@@ -159,7 +159,7 @@ def _default_truncation(settings: Settings) -> float:
 def resolve(values: dict[str, Any]) -> Plan:
     """A plan from settings, or from a stored config."""
     values = dict(values)
-    rule = build(TrainingRule, values.pop("rule", {}))
+    rule = stored_rule(values.pop("rule", {}))
     test_points = values.pop("test_points", _TEST_POINTS)
     check_integer("test_points", test_points, 1, 2**20)
     settings = _checked(build(Settings, values))

@@ -199,7 +199,9 @@ SPACES: dict[str, type[FixedSpace]] = {"mixed": Mixed, "anisotropic": Anisotropi
 
 def check_space(space: object) -> None:
     if not isinstance(space, Space):
-        raise InputError(f"space is a {type(space).__name__}; give a Mixed, Anisotropic or Piecewise one")
+        raise InputError(
+            f"space is a {type(space).__name__}; give a Mixed, Anisotropic or Piecewise one"
+        )
 
 
 def kept_blocks(space: Space, truncation: float) -> Blocks:

@@ -53,7 +53,7 @@ def head_evidence(
 
     `residual` is (n, outputs), and `chosen` (n · outputs, heads) holds the fetched coordinates.
     """
-    modes = matern_modes(a_dagger, length_scale, _MODES, _BINS).astype(np.float64)
+    modes = matern_modes(min(a_dagger, 4), length_scale, _MODES, _BINS).astype(np.float64)
     variances = (modes**2).mean(axis=0)
     modes /= np.sqrt(variances)
     centred = residual.ravel() - residual.mean()

@@ -123,7 +123,7 @@ def _assemble(
     one, score, channels, place, taken, slots = stream
     hidden = span * count * (KNOTS - 1) + count + period
     first = Block(task.reach, span, [POSITION_SIZE + (span + 1) * count, hidden, size])
-    feeds = [[size, size]] * max(heads)[0] + [feed_sizes(size, search.spline)]
+    feeds = [[size, size]] * max(heads)[0] + [feed_sizes(size, search)]
     later = [Block(radius, 1, feed, key_size=1 + period) for feed in feeds]
     model = RankingTransformer(count, [first, *later], clip).double()
     model.embedding[POSITION_SIZE : POSITION_SIZE + count] = torch.eye(count)
@@ -139,5 +139,5 @@ def _assemble(
         block.linears()[0].bias.zero_()
     for slot, (rank, channel) in zip(slots, heads, strict=True):
         later[rank].value[0, slot, channels[channel]] = 1
-    write_feed(later[-1], slots, search.spline)
+    write_feed(later[-1], slots, search)
     return model

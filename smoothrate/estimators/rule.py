@@ -1,14 +1,15 @@
 """How the built-in networks grow with the sample: a rule fixed before any fit.
 
-It sees the number of observations m, σ and a†, and nothing else of the target. A sweep stores
-these constants, so it goes on with them whatever later releases choose. They were tuned for low
-risk, never for slope, on targets that no reported run uses.
+It sees the number of observations m, σ, a† and the smallest a, and nothing else of the target.
+A sweep stores these constants, so it goes on with them whatever later releases choose. They were
+tuned for low risk, never for slope, on targets that no reported run uses.
 """
 
 import math
 from dataclasses import dataclass, fields
 
 from smoothrate._runkit.checks import check_integer, check_real
+from smoothrate._runkit.settings import build
 
 _REFERENCE = 4096  # the constants are the values at this many observations
 _MAX_STEPS = 100_000
@@ -32,6 +33,13 @@ class TrainingRule:
     band_power: float = 0.3  # and weak octaves of modes
     max_softening: float = 2.0
     max_heads: int = 12
+    # As the attainable risk falls, the constants above move by these factors: see `maturity`.
+    ripening: float = 1.0  # 0 holds them still, and keeps the prior at a†
+    late_rate: float = 0.45
+    late_penalty: float = 0.35
+    late_bend: float = 1.6
+    late_head_power: float = 1.3
+    late_band_power: float = 1.6
     # Its attention scores, on piecewise targets.
     score_steps: float = 300
     score_rate: float = 0.005
@@ -48,7 +56,8 @@ class TrainingRule:
             if field.type is int:
                 check_integer(field.name, getattr(self, field.name), 1, 4096)
             else:
-                check_real(field.name, getattr(self, field.name), 0, 1e6, strict=True)
+                strict = field.name != "ripening"
+                check_real(field.name, getattr(self, field.name), 0, 1e6, strict=strict)
 
     def _grown(self, value: float, size: float) -> int:
         return min(_MAX_STEPS, math.ceil(value * (size / _REFERENCE) ** min(self.growth, 1)))
@@ -67,6 +76,24 @@ class TrainingRule:
         """Above a† = 1, a smoother kernel, rounder units and less penalty lower the risk."""
         return min(max(a_dagger, 1.0), self.max_softening)
 
+    def prior(self, a_dagger: float, roughest: float) -> tuple[float, float]:
+        """The Matérn kernel's smoothness and length scale.
+
+        In an anisotropic space even the roughest coordinate is smoother than a†.
+        """
+        excess = (roughest / a_dagger) ** min(self.ripening, 1)
+        smoothness = min(a_dagger * self.softening(a_dagger), 4) * excess
+        return smoothness, self.length_scale * min(excess, 4) ** -0.18
+
+    def maturity(self, information: float, a_dagger: float) -> float:
+        """From 0 to 1 as the theorem's risk goes from 2⁻⁸ to 2⁻¹³.
+
+        A precise fit wants smaller steps, and a penalty that is lighter on what is strong and
+        heavier on what is weak.
+        """
+        bits = math.log2(information) * 2 * a_dagger / (2 * a_dagger + 1)
+        return min(self.ripening, 1) * min(max((bits - 8) / 5, 0), 1)
+
     def weight_penalty(self, information: float) -> float:
         return (
             self.penalty * (information / _REFERENCE) ** min(self.penalty_growth, 1) / information
@@ -77,3 +104,10 @@ class TrainingRule:
 
     def loop_step_count(self, information: float) -> int:
         return max(100, self._grown(self.loop_steps, information))
+
+
+def stored_rule(values: object) -> TrainingRule:
+    """A rule from a config. One that was stored before `ripening` existed goes on without it."""
+    if isinstance(values, dict) and "max_heads" in values:
+        values = {"ripening": 0.0} | values
+    return build(TrainingRule, values)

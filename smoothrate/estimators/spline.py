@@ -39,7 +39,7 @@ _IDLE_SHARE = 0.01  # a head's penalty is at most 1/this times the strongest hea
 @cache
 def matern_modes(smoothness: float, length_scale: float, count: int, knots: int) -> Singles:
     """(knots, count): the centred kernel's leading eigenvectors times √eigenvalue; variance 1."""
-    nu, grid = float(np.clip(smoothness, 0.25, 4)), np.linspace(0, 1, knots)
+    nu, grid = float(np.clip(smoothness, 0.25, 20)), np.linspace(0, 1, knots)
     distance = np.sqrt(2 * nu) * grid / length_scale + 1e-9
     by_lag = 2 ** (1 - nu) / gamma(nu) * distance**nu * kv(nu, distance)
     covariance = by_lag[np.abs(np.subtract.outer(range(knots), range(knots)))]

@@ -26,6 +26,7 @@ class Task:
     reach: int = 0  # if so, how far a token's importance looks; `radius` includes it
     max_weight: float | None = None  # the paper's B and S, if the transformers must keep to them
     max_nonzeros: int | None = None
+    _roughest: float | None = field(default=None, repr=False)  # the smallest a
     _rule: TrainingRule = field(default_factory=TrainingRule, repr=False)
 
     @property

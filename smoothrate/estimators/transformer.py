@@ -23,8 +23,6 @@ from smoothrate.spaces import Floats
 _ROUNDS = 4
 _PILOT_SHARE = 4  # a fit that only guides the search takes this many times fewer steps
 MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
-_FEWEST_KNOTS = 33
-_BUNDLE = 8  # ReLUs that make one rounded unit, to within bend/128
 
 
 class SearchedTransformer:
@@ -33,31 +31,34 @@ class SearchedTransformer:
     def __init__(self, task: Task, eager: bool = False) -> None:
         self.task = task
         self._torch_device = task.device if eager or task.device != "cpu" else None
+        self._maturity = task._rule.maturity(task._information, task.a_dagger)
+        # This many ReLUs make one rounded unit, to within bend/(2·bundle²).
+        self.bundle = 16 if self._maturity > 0.6 and task.max_nonzeros is None else 8
 
     def _schedule(self, heads: int) -> Schedule:
         task, rule = self.task, self.task._rule
         count = rule.mode_count(task._information, task.a_dagger)
-        knots, width = max(2 * count + 1, _FEWEST_KNOTS), rule.width
-        while (heads * knots + 2) * (_BUNDLE * width + 2) > (task.max_nonzeros or np.inf):
+        knots, width = max(2 * count + 1, 4 * self.bundle + 1), rule.width
+        while (heads * knots + 2) * (self.bundle * width + 2) > (task.max_nonzeros or np.inf):
             if width > 4 and 2 * width > knots:
                 width //= 2
             elif knots > 3:
                 knots -= 1
             else:
                 break
-        soft = rule.softening(task.a_dagger)
+        soft, late = rule.softening(task.a_dagger), self._maturity
+        hard = late * max(0, 2 - soft)  # softening goes the same way, and takes its place
+        prior = rule.prior(task.a_dagger, task._roughest or task.a_dagger)
         return Schedule(
-            modes=matern_modes(
-                task.a_dagger * soft, rule.length_scale, min(count, knots - 1), knots
-            ),
+            modes=matern_modes(*prior, min(count, knots - 1), knots),
             width=width,
             steps=rule.step_count(task._information),
             batch=rule.batch_size(task.n * task.outputs),
-            rate=rule.rate,
-            bend=rule.bend * soft**0.75,
-            head_power=rule.head_power,
-            band_power=rule.band_power,
-            penalty=rule.weight_penalty(task._information) / soft**0.5,
+            rate=rule.rate * rule.late_rate**late,
+            bend=rule.bend * soft**0.75 * rule.late_bend**hard,
+            head_power=rule.head_power * rule.late_head_power**hard,
+            band_power=rule.band_power * rule.late_band_power**hard,
+            penalty=rule.weight_penalty(task._information) / soft**0.5 * rule.late_penalty**hard,
         )
 
     def fetch(self, x: Floats, heads: list[int]) -> Singles:
@@ -91,7 +92,7 @@ class SearchedTransformer:
 
     def fit(self, x: Floats, y: Floats) -> None:
         self.train(x, y)
-        self.model = _assemble(self.task, self.heads, self.spline, float(np.abs(y).max()))
+        self.model = _assemble(self, float(np.abs(y).max()))
         self.model.constrain(self.task.max_weight, self.task.max_nonzeros)
         self.details = {"heads": len(self.heads), **self.model.size()}
 
@@ -100,17 +101,18 @@ class SearchedTransformer:
 
 
 @torch.no_grad()
-def _assemble(task: Task, heads: list[int], spline: SplineNetwork, clip: float) -> Transformer:
+def _assemble(fitted: SearchedTransformer, clip: float) -> Transformer:
+    task, heads = fitted.task, fitted.heads
     size = POSITION_SIZE + task.channels + len(heads)
-    block = Block(task.radius, len(heads), feed_sizes(size, spline))
+    block = Block(task.radius, len(heads), feed_sizes(size, fitted))
     model = Transformer(task.channels, [block], clip).double()
-    write_feed(block, model.fetch_by_offset(heads, MARGIN), spline)
+    write_feed(block, model.fetch_by_offset(heads, MARGIN), fitted)
     return model
 
 
-def feed_sizes(inputs: int, spline: SplineNetwork) -> list[int]:
-    heads, knots, width = spline.tables.shape
-    return [inputs, heads * (knots - 1), _BUNDLE * width, 1]
+def feed_sizes(inputs: int, fitted: SearchedTransformer) -> list[int]:
+    heads, knots, width = fitted.spline.tables.shape
+    return [inputs, heads * (knots - 1), fitted.bundle * width, 1]
 
 
 def write_hinges(layer: nn.Linear, slots: Tensor, tables: Tensor) -> Tensor:
@@ -130,14 +132,15 @@ def write_hinges(layer: nn.Linear, slots: Tensor, tables: Tensor) -> Tensor:
     return kinks / gain
 
 
-def write_feed(block: Block, slots: Tensor, spline: SplineNetwork) -> None:
+def write_feed(block: Block, slots: Tensor, fitted: SearchedTransformer) -> None:
     """Make the block's ReLU network the spline of the values in `slots`."""
+    spline, bundle = fitted.spline, fitted.bundle
     hinges, mixing, readout = block.linears()
     tables = torch.from_numpy(spline.tables).double()
-    shifts = spline.bend * ((2 * torch.arange(_BUNDLE).double() + 1) / _BUNDLE - 1)
-    mixing.weight.copy_(write_hinges(hinges, slots, tables).repeat(_BUNDLE, 1))
+    shifts = spline.bend * ((2 * torch.arange(bundle).double() + 1) / bundle - 1)
+    mixing.weight.copy_(write_hinges(hinges, slots, tables).repeat(bundle, 1))
     mixing.bias.copy_(
         (torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel()
     )
-    readout.weight.copy_(torch.from_numpy(spline.readout).repeat(_BUNDLE) / _BUNDLE)
+    readout.weight.copy_(torch.from_numpy(spline.readout).repeat(bundle) / bundle)
     readout.bias.fill_(spline.constant)
