@@ -26,8 +26,12 @@ def _fit_seconds(estimator: str, n: int, plan: Plan) -> float:
             3e-8 * rule.batch_size(m)
             + 8e-9 * rule.mode_count(information, plan.space.a_dagger) ** 2
         )
+        if settings.piecewise:
+            sampling += rule.score_step_count(information) * (1e-3 + 2e-5 * coordinates)
         return sampling + 0.02 + rule.step_count(information) * step * min(coordinates, 6) / 1.5
-    return sampling + rule.loop_step_count(information) * (8e-4 + 1e-6 * coordinates)
+    by_token = {"cnn": 6e-10, "maxpool": 2e-10}.get(estimator, 0) * 2 * plan.space.radius
+    step = 8e-4 + 1e-6 * coordinates + by_token * rule.loop_batch * rule.loop_width**2
+    return sampling + rule.loop_step_count(information) * step
 
 
 def describe(sweeps: dict[str, Sweep], resources: Resources) -> str:

@@ -11,6 +11,7 @@ from smoothrate._runkit.folder import REPORT, RESULT, environment
 from smoothrate._runkit.presentation import plain_text, save_figure, table, write_csv
 from smoothrate._runkit.storage import DamagedFile, read_json, write_atomic, write_json
 from smoothrate.figures import rate_figure
+from smoothrate.piecewise_report import attention_figure
 from smoothrate.records import Record
 from smoothrate.results import Curve, Result, result_json
 
@@ -27,8 +28,8 @@ _METHOD = (
 def _title(result: Result) -> str:
     space, settings = result._plan.space, result._plan.settings
     return (
-        f"{space.kind} space, a† = {result.a_dagger:.3g}, {space.a.size} coordinates, "
-        f"σ = {settings.noise:g}, {settings.repeats} repeats"
+        f"{'piecewise ' * settings.piecewise}{space.kind} space, a† = {result.a_dagger:.3g}, "
+        f"{space.a.size} coordinates, σ = {settings.noise:g}, {settings.repeats} repeats"
     )
 
 
@@ -139,5 +140,8 @@ def write_report(folder: Path, result: Result) -> None:
         "## Diagnostics",
         "\n".join(_diagnostics(result)) or "No fit succeeded.",
     ]
+    if attention := attention_figure([result]):
+        save_figure(attention, folder / "attention")
+        parts += ["## What the heads found", "![attention against rank](attention.png)"]
     write_atomic(folder / REPORT, "\n\n".join(parts) + "\n")
     write_json(folder / RESULT, result_json(result) | provenance(folder, records))

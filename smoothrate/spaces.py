@@ -4,10 +4,10 @@ A block is a level s ≥ 0 for each coordinate. Level 0 holds the frequency 0, a
 frequencies with 2^(s−1) ≤ |r| < 2^s. Truncation at T keeps the blocks with γ(s) < T.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-import math
 from typing import Self
 
 import numpy as np

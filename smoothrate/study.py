@@ -10,6 +10,7 @@ from smoothrate._runkit.jobs import Resources
 from smoothrate._runkit.presentation import save_figure, table, write_csv
 from smoothrate._runkit.storage import write_atomic, write_json
 from smoothrate.figures import dimension_figure, smoothness_figure
+from smoothrate.piecewise_report import attention_figure, piecewise_figure, rival_table
 from smoothrate.plan import Plan, plan_for
 from smoothrate.presets import FIXED, PARTS, PRESETS, QUICK, Values
 from smoothrate.report import (
@@ -24,13 +25,21 @@ from smoothrate.results import Result, load_result, result_json
 from smoothrate.sweep import Sweep, run_sweeps
 from smoothrate.sweep_settings import KIND
 
-_FIGURES = {"smoothness": smoothness_figure, "dimension": dimension_figure}
+_FIGURES = {
+    "smoothness": smoothness_figure,
+    "dimension": dimension_figure,
+    "piecewise": piecewise_figure,
+}
 _EXPLANATIONS = {
     "smoothness": "Does the exponent follow the smoothness? Here every coordinate matters.",
     "dimension": (
         "Does the exponent ignore the dimension? Smoothness is 1 + 1.5(c·k − 1) on channel c at "
         "place k, and channels are shuffled in each repeat. Only the few roughest coordinates, "
         "about eight at the largest n, enter the target; the rest are distractors."
+    ),
+    "piecewise": (
+        "Does attention keep the rate when the tokens that matter move with the input? No "
+        "estimator but ridge is told the importance or the order."
     ),
 }
 
@@ -109,6 +118,12 @@ def _write_comparison(folder: Path, preset: str, results: dict[str, Result]) -> 
     closing = table(["sweep", "repeats", "theory", "estimator", *CURVE_COLUMNS], rows)
     failures = [line for p, _, name, c in curves for line in failure_lines(f"{p}, {name}", c)]
     closing += "\n" * bool(failures) + "".join(f"\n- {line}" for line in failures)
+    figures = [f"![exponents]({preset}.png)"]
+    if preset == "piecewise":
+        closing = f"{closing}\n\n{rival_table(results)}".rstrip()
+        if attention := attention_figure(list(results.values())):
+            save_figure(attention, folder / "attention")
+            figures.append("![attention against rank](attention.png)")
     write_csv(
         folder / "exponents.csv",
         ["sweep", "estimator", "theory", "exponent", "low", "high", "verdict"],
@@ -119,7 +134,7 @@ def _write_comparison(folder: Path, preset: str, results: dict[str, Result]) -> 
     )
     save_figure(_FIGURES[preset](results), folder / preset)
     links = ", ".join(f"[{part}]({part}/{REPORT})" for part in results)
-    page = [f"# Preset {preset}", _EXPLANATIONS[preset], f"![exponents]({preset}.png)", closing]
+    page = [f"# Preset {preset}", _EXPLANATIONS[preset], *figures, closing]
     write_atomic(folder / REPORT, "\n\n".join([*page, f"Each sweep has a report: {links}."]) + "\n")
     records = (record for result in results.values() for record in result._records.values())
     parts = {part: result_json(result) for part, result in results.items()}

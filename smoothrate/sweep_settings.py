@@ -17,7 +17,7 @@ class Settings:
     importance: str = "level"
     """With --piecewise: level, content, neighbours, or smooth (drawn anew in each repeat)."""
     gap: float | None = None
-    """With --piecewise: ranks i and i+1 lie gap·i^-beta apart; by default they span half of [0, 1]."""
+    """Ranks i and i+1 lie gap·i^-beta apart; by default all the ranks span half of [0, 1]."""
     beta: float = 1.0
     """See --gap."""
     radius: int | None = None

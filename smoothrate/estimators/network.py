@@ -101,7 +101,8 @@ class Transformer(nn.Module):
             sum(int(weight.count_nonzero()) for weight in block.feed.parameters())
             for block in self._blocks()
         )
-        largest = max(weight.detach().abs().max().item() for weight in self.parameters())
+        weights = (weight.detach() for weight in self.parameters() if weight.numel())
+        largest = max(weight.abs().max().item() for weight in weights)
         return {"max_weight": largest, "nonzeros": max(nonzeros)}
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ tuned for low risk, never for slope, on targets that no reported run uses.
 
 import math
 from dataclasses import dataclass, fields
+from typing import Any, TypeGuard
 
 from smoothrate._runkit.checks import check_integer, check_real
 from smoothrate._runkit.settings import build
@@ -106,8 +107,13 @@ class TrainingRule:
         return max(100, self._grown(self.loop_steps, information))
 
 
+def is_whole(values: object) -> TypeGuard[dict[str, Any]]:
+    """Whether these are all of a stored rule's constants, and not just changes to today's."""
+    return isinstance(values, dict) and "max_heads" in values
+
+
 def stored_rule(values: object) -> TrainingRule:
     """A rule from a config. One that was stored before `ripening` existed goes on without it."""
-    if isinstance(values, dict) and "max_heads" in values:
+    if is_whole(values):
         values = {"ripening": 0.0} | values
     return build(TrainingRule, values)
