@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from grokadd.analysis.carries import carry_counts
 from grokadd.engines import Engine
 from grokadd.names import CELLS
 from grokadd.problems import (
     OPERANDS,
     Ids,
     Task,
+    Tokens,
     answers,
     cell_index,
     encode_prompts,
@@ -31,17 +33,23 @@ _LONGEST_REPLY = 7  # tokens with EOS; no true answer has more than 6
 _PIECE = 8192  # problems whose logits are held at once
 
 
-def mark(engine: Engine, task: Task, ids: Ids) -> Marks:
-    """Whether each problem is answered correctly."""
-    order = np.argsort(ids)  # neighbours then share a prefix
-    correct = np.empty(len(ids), bool)
-    for piece in np.split(order, range(_PIECE, len(ids), _PIECE)):
-        tokens = task.sequences()[ids[piece]]
+def mark_sequences(engine: Engine, sequences: Tokens) -> Marks:
+    """Whether the model writes each sequence's own answer."""
+    marks = []
+    for tokens in np.split(sequences, range(_PIECE, len(sequences), _PIECE)):
         first, stop = scored_span(tokens, answer_only=True)
         scored = span_mask(first, stop, tokens.shape[1] - 1)
         guesses = tokens[:, 1:].copy()
         guesses[scored] = engine.logits(tokens, first, stop).argmax(axis=1)
-        correct[piece] = (guesses == tokens[:, 1:]).all(axis=1)
+        marks.append((guesses == tokens[:, 1:]).all(axis=1))
+    return np.concatenate(marks)
+
+
+def mark(engine: Engine, task: Task, ids: Ids) -> Marks:
+    """Whether each problem is answered correctly."""
+    order = np.argsort(ids)  # neighbours then share a prefix
+    correct = np.empty(len(ids), bool)
+    correct[order] = mark_sequences(engine, task.sequences()[ids[order]])
     return correct
 
 
@@ -88,7 +96,10 @@ def cell_counts(ids: Ids, correct: Marks) -> dict[str, dict[str, int]]:
 
 
 def score(engine: Engine, task: Task, ids: Ids, trained: Ids) -> dict[str, Any]:
-    """Accuracy overall, by cell, and on problems whose mirror (b, a) is not in `trained`; MSE."""
+    """Accuracy overall, by cell, by carries, and where the mirror (b, a) is not in `trained`; MSE.
+
+    Under "wrong" are the rows (a, b, the true answer, the reply).
+    """
     correct = mark(engine, task, ids)
     wrong = np.sort(ids[~correct])
     replies = decode(engine, task, operands(wrong))
@@ -104,4 +115,6 @@ def score(engine: Engine, task: Task, ids: Ids, trained: Ids) -> dict[str, Any]:
         "no_number": len(ids) - numbers,
         "cells": cell_counts(ids, correct),
         "unmirrored": {"correct": int(correct[unmirrored].sum()), "total": int(unmirrored.sum())},
+        "carries": carry_counts(ids, correct, task.operation),
+        "wrong": list(zip(*operands(wrong).T.tolist(), truths, replies, strict=True)),
     }

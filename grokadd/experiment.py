@@ -20,12 +20,13 @@ from grokadd.evaluation import score
 from grokadd.ranks import join_ranks
 from grokadd.report import write_report
 from grokadd.settings import Plan, plan_for
-from grokadd.stored_run import EMBEDDINGS, METRICS, MODEL, Run, load_run
+from grokadd.stored_run import EMBEDDINGS, METRICS, MODEL, WRONG, Run, load_run
+from grokadd.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.training import Trainer, model_for
 from smoothrate._runkit.checks import InputError, check_integer
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim, environment
-from smoothrate._runkit.presentation import progress_bar
+from smoothrate._runkit.presentation import progress_bar, write_csv
 from smoothrate._runkit.signals import DeferredSignals
 from smoothrate._runkit.storage import write_atomic, write_json
 from smoothrate._runkit.threads import thread_budget
@@ -45,6 +46,7 @@ def train(
     device: str = "auto",
     threads: int | None = None,
     progress: bool = True,
+    tensorboard: bool = False,
     **settings: Any,
 ) -> Run:
     """Train in the folder `out`, or go on where that folder stopped.
@@ -55,7 +57,7 @@ def train(
     if on_eval is not None and not callable(on_eval):
         raise InputError(f"on_eval is {on_eval!r}; give a function of one row")
     folder, source = as_path("out", out), None if config is None else as_path("config", config)
-    run_in_folder(folder, settings, source, device, threads, on_eval, progress)
+    run_in_folder(folder, settings, source, device, threads, on_eval, progress, tensorboard)
     return load_run(folder)
 
 
@@ -73,9 +75,12 @@ def run_in_folder(
     threads: int | None,
     on_eval: Callback | None,
     progress: bool,
+    tensorboard: bool = False,
 ) -> bool:
     """Returns whether this process is the leader, who holds the results."""
     threads = checked_threads(threads)
+    if tensorboard:
+        check_tensorboard()
     with ExitStack() as stack:
         ranks = stack.enter_context(join_ranks(resolve_device(device)))
 
@@ -98,15 +103,21 @@ def run_in_folder(
                     if ranks.leads:
                         _log.info("going on from step %d", trainer.progress.step)
                 clock = Stopwatch(trainer.progress.seconds)
-                _train(trainer, folder, clock, on_eval, progress and ranks.leads)
+                listeners = [] if on_eval is None else [on_eval]
+                if tensorboard and ranks.leads:
+                    log = tensorboard_log(folder, trainer.progress.history)
+                    listeners.insert(0, stack.enter_context(log))
+                _train(trainer, folder, clock, listeners, progress and ranks.leads)
                 ranks.from_leader(lambda: _write_results(trainer, folder, clock, threads))
+        elif tensorboard and ranks.leads:
+            stack.enter_context(tensorboard_log(folder, load_run(folder).history))
         if ranks.leads:
             write_report(load_run(folder))
         return ranks.leads
 
 
 def _train(
-    trainer: Trainer, folder: Path, clock: Stopwatch, on_eval: Callback | None, shown: bool
+    trainer: Trainer, folder: Path, clock: Stopwatch, listeners: list[Callback], shown: bool
 ) -> None:
     ranks, saved_at = trainer.ranks, time.monotonic()
     bar = progress_bar("training", trainer.plan.steps, trainer.progress.step, shown)
@@ -127,8 +138,8 @@ def _train(
             if evaluated and ranks.leads and trainer.progress.ending != "diverged":
                 row = trainer.progress.history[-1]
                 bar.set_postfix_str(f"validation {row['validation']['accuracy']:.1%}", False)
-                if on_eval is not None:
-                    on_eval(deepcopy(row))
+                for listener in listeners:
+                    listener(deepcopy(row))
             bar.update(trainer.progress.step - bar.n)
             if stopping:
                 break
@@ -155,6 +166,7 @@ def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: in
     test = helix = None
     if progress.ending != "diverged":
         test = score(trainer.engine, trainer.task, trainer.splits["test"], trainer.splits["train"])
+        write_csv(folder / WRONG, ["a", "b", "answer", "reply"], test.pop("wrong"))
         if (embedding := trainer.embeddings[str(progress.step)]).diff(dim=0).any():
             helix = asdict(fit_helix(embedding))
     result = {

@@ -41,18 +41,18 @@ def accuracy_figure(history: list[dict[str, Any]], phase_change: int, title: str
     return figure
 
 
-def helix_figure(embeddings: NDArray[np.float32], title: str) -> "Figure":
+def helix_figure(embeddings: NDArray[np.float32], title: str, period: float = 10) -> "Figure":
     figure = new_figure(9, 4.3)
     figure.suptitle(title)
     plane, powers = figure.subplots(1, 2)
-    points = circle_coordinates(embeddings, 10)
+    points = circle_coordinates(embeddings, period)
     plane.scatter(*points.T, s=0)
     for number, point in enumerate(points):
         colour = COLOURS[number % 10 % 5]  # neighbouring digits differ; the label tells the rest
         plane.text(*point, str(number), color=colour, fontsize=7, ha="center", va="center")
-    plane.set(title="numbers on the T = 10 plane", xticks=[], yticks=[], aspect="equal")
+    plane.set(title=f"numbers on the T = {period:g} plane", xticks=[], yticks=[], aspect="equal")
     frequencies = np.arange(1, len(embeddings) // 2 + 1) / len(embeddings)
-    powers.bar(frequencies, spectrum(embeddings, frequencies), 0.007, color=COLOURS[0])
+    powers.bar(frequencies, spectrum(embeddings, frequencies), 0.7 / len(points), color=COLOURS[0])
     powers.axhline(1, color="black", linestyle=":", label="random embeddings")
     powers.set(title="spectrum", xlabel="frequency 1/T", ylabel="power ÷ mean power")
     powers.legend(frameon=False)

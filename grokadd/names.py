@@ -7,3 +7,8 @@ CURRICULA = ("none", "frozen", "free")
 ARCHITECTURES = ("paper", "prenorm")
 OPTIMIZERS = ("adamw", "muon")
 HEADS = 4
+
+
+def cell_size(cell: str) -> int:
+    numbers_of_length = {"1": 10, "2": 90, "3": 900}
+    return numbers_of_length[cell[0]] * numbers_of_length[cell[3]]

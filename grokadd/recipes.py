@@ -108,4 +108,9 @@ STUDY = replace(
     steps=1600,
 )
 
-RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER}
+# For a small training set. The rate is constant, so that no schedule can cause a late rise.
+GROKKING = replace(
+    STUDY, batch=128, steps=3000, lr=0.005, embedding_rate=4.0, weight_decay=0.1, decay_share=0.0
+)
+
+RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER, "grokking": GROKKING}

@@ -3,16 +3,17 @@
 import math
 from typing import Any
 
+from grokadd.analysis.grokking import measure_grokking
 from grokadd.figures import accuracy_figure, helix_figure
-from grokadd.stored_run import Run
+from grokadd.helix_report import fit_table
+from grokadd.published import DEPTH
+from grokadd.stored_run import WRONG, Run, learning_curves
 from grokadd.training import PROBES
 from smoothrate._runkit.folder import REPORT
-from smoothrate._runkit.presentation import duration, save_figure, table
+from smoothrate._runkit.presentation import duration, save_figure, table, write_csv
 from smoothrate._runkit.storage import write_atomic
 
-# Kumadaki and Yoshinaga, Table 2: test accuracy in % by (width, layers).
-PUBLISHED = {(32, 4): 7.85, (32, 8): 10.25, (64, 4): 95.63, (32, 16): 99.93, (64, 8): 99.99,
-             (64, 16): 99.99}  # fmt: skip
+_ACCURACY_COLUMNS = ("correct", "accuracy", "95% interval")
 _Z = 1.959964
 
 
@@ -53,47 +54,61 @@ def summary(run: Run) -> str:
     lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
     if helix := result["helix"]:
         lines.append(f"Helix at T = 10: R² {helix['r2']:.3f} (chance {helix['chance']:.3f}).")
-    scores = table(["test problems", "correct", "accuracy", "95% interval"], rows)
+    scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
     return "\n\n".join([head, scores, " ".join(lines)])
 
 
-def _helix_section(helix: dict[str, Any]) -> str:
-    rows = [
-        ("R²", f"{helix['r2']:.3f}", "share of the variance of tokens 0..99 on the helix"),
-        ("linear share", f"{helix['linear']:.3f}", "the line alone"),
-        ("circular share", f"{helix['circular']:.3f}", "what the circle adds"),
-        ("chance", f"{helix['chance']:.3f}", "R² of random embeddings, a third of it linear"),
-        ("lookup", f"{helix['lookup']:.3f}", "R² of a random vector for each last digit"),
-        ("p-value", f"{helix['p_value']:.3f}", "against 999 shuffles of the rows"),
-        (
-            "R² as published",
-            f"{helix['r2_paper']:.3f}",
-            "no intercept; the paper has .261 at (64, 4)",
-        ),
-        ("importance", f"{helix['importance'][0]:.2f}", "power at 1/10 over the mean; 1 for noise"),
-    ]
-    return f"## Helix\n\n{table(['measure', 'value', 'meaning'], rows)}\n\n![helix](helix.png)"
+def _learning_section(run: Run) -> str:
+    rows = []
+    for cell in run._plan.settings.cells:
+        curves = learning_curves(run, (cell,))
+        found = measure_grokking(curves["step"], curves["train"], curves["test"])
+        midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
+        sharpness = f"{found.test.sharpness:.1f}" if found.test else "–"
+        rows.append([cell, *midpoints, sharpness, found.kind])
+    return (
+        "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
+        f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
+        "Sharpness is the step of 50% over the steps from 10% to 90%, on a fitted curve.\n\n"
+        + table(["cell", "training at 50%", "test at 50%", "sharpness", "learning"], rows)
+    )
+
+
+def _errors_section(test: dict[str, Any]) -> str:
+    rows = [_accuracy_row(name, count) for name, count in test["carries"].items()]
+    carries = [table(["columns that carry", *_ACCURACY_COLUMNS], rows)] if rows else []
+    listed = f"`{WRONG}` lists the {test['total'] - test['correct']:,} wrong answers."
+    return "\n\n".join(["## Errors", *carries, listed])
+
+
+def _write_accuracies(run: Run, test: dict[str, Any]) -> None:
+    groups = {"cell": test["cells"] | {"all": test}, "carries": test.get("carries", {})}
+    rows = (
+        [group, name, c["correct"], c["total"], *wilson_interval(c["correct"], c["total"])]
+        for group, counts in groups.items()
+        for name, c in counts.items()
+    )
+    write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
 
 
 def write_report(run: Run) -> None:
     plan, result, title = run._plan, run.result or {}, _title(run)
     settings = plan.settings
     parts = [f"# {title}", summary(run)]
-    published = PUBLISHED.get((settings.width, settings.layers))
+    published = DEPTH.get((settings.width, settings.layers))
     if published and settings.operation == "add":
         parts.append(
-            f"Kumadaki and Yoshinaga report {published}% for a model of this size, trained on "
+            f"Kumadaki and Yoshinaga report {published[3]}% for a model of this size, trained on "
             "all cells at once with L2R tokens and the `paper` recipe."
         )
     if run.history:
         save_figure(accuracy_figure(run.history, plan.phase_change, title), run.folder / "accuracy")
-        parts.append(
-            "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
-            f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
-            "`metrics.jsonl` has the training and validation figures too."
-        )
+        parts.append(_learning_section(run))
+    if test := result["test"]:
+        _write_accuracies(run, test)
+        parts += [_errors_section(test)] if "carries" in test else []
     if result["helix"]:
         save_figure(helix_figure(run.embeddings(), title), run.folder / "helix")
-        parts.append(_helix_section(result["helix"]))
+        parts.append(f"## Helix\n\n{fit_table(result['helix'])}\n\n![helix](helix.png)")
     parts.append("Repeat this run with `python -m grokadd.run --config config.json --out NEW`.")
     write_atomic(run.folder / REPORT, "\n\n".join(parts) + "\n")

@@ -20,6 +20,8 @@ class Flags(Settings):
     """auto, cpu or cuda."""
     threads: int | None = None
     """CPU threads; by default all cores."""
+    tensorboard: bool = False
+    """Also log each evaluation for TensorBoard, in the run folder."""
     dry_run: bool = False
     """Print the settings and an estimate of time and memory, and write nothing."""
 
@@ -47,7 +49,9 @@ def main(flags: Flags) -> None:
 
     if flags.dry_run:
         print(_describe(plan, resolve_device(flags.device), checked_threads(flags.threads)))
-    elif run_in_folder(flags.out, settings, flags.config, flags.device, flags.threads, None, True):
+        return
+    where = (flags.out, settings, flags.config, flags.device, flags.threads)
+    if run_in_folder(*where, on_eval=None, progress=True, tensorboard=flags.tensorboard):
         print(f"{summary(load_run(flags.out))}\n\nReport: {flags.out / 'report.md'}")
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grokadd.names import CELLS, CURRICULA, HEADS, IMBALANCED_MIX, SIGNS
+from grokadd.names import CELLS, CURRICULA, HEADS, IMBALANCED_MIX, SIGNS, cell_size
 from grokadd.recipes import MAX_STEPS, RECIPES, Recipe
 from grokadd.tokens import DIRECTIONS
 from smoothrate._runkit.checks import (
@@ -21,13 +21,12 @@ KIND = "grokadd"
 MAX_WIDTH, MAX_LAYERS, MAX_PARAMETERS, MAX_EVALUATIONS = 1024, 64, 60_000_000, 10_000
 _FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout")
 _EVALUATIONS = 20
-_NUMBERS_OF_LENGTH = {"1": 10, "2": 90, "3": 900}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     recipe: str = "fast"
-    """fast, study (the paper's layers and sampling, with a fast optimiser) or paper."""
+    """fast, study (the paper's layers and sampling, with a fast optimiser), paper or grokking."""
     width: int = 64
     """Model width, a multiple of 4."""
     layers: int = 4
@@ -103,7 +102,7 @@ class Plan:
 
 
 def _training_problems(settings: Settings) -> int:
-    sizes = (_NUMBERS_OF_LENGTH[cell[0]] * _NUMBERS_OF_LENGTH[cell[3]] for cell in settings.cells)
+    sizes = map(cell_size, settings.cells)
     return sum(max(1, round(0.8 * size * settings.train_fraction)) for size in sizes)
 
 

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from grokadd.analysis.patching import intervene
 from grokadd.checkpoints import Tensors, latest_checkpoint, load_tensors
 from grokadd.engines import TorchEngine
 from grokadd.evaluation import decode
 from grokadd.model import Transformer
-from grokadd.problems import SPLITS, Ids, encode_prompts, operands
+from grokadd.names import SIGNS, cell_size
+from grokadd.problems import SPLITS, Ids, encode_prompts, in_cells, operands
 from grokadd.questions import operand_pairs
 from grokadd.settings import KIND, Plan, plan_from_config
 from grokadd.tokens import NUMBER_TOKENS, PAD
@@ -27,6 +29,7 @@ from smoothrate._runkit.storage import DamagedFile, read_json
 MODEL = "model.safetensors"
 EMBEDDINGS = "embeddings.safetensors"
 METRICS = "metrics.jsonl"
+WRONG = "wrong.csv"
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +75,26 @@ class Run:
         """The operands (k, 2) of "train", "validation" or "test"."""
         check_choice("split", split, SPLITS)
         return operands(splits_for(self._plan)[split])
+
+    def _operand_streams(self) -> NDArray[np.float32]:
+        """(layers, 100, width) at a first operand of 0..99, where nothing later has an effect."""
+        sign = SIGNS[self._plan.settings.operation]
+        return self.activations([f"{a}{sign}0" for a in range(NUMBER_TOKENS)])[:, :, 1]
+
+    def _intervene(self, periods: list[float]) -> dict[str, Any]:
+        """On test problems of the cells that the model was trained on."""
+        ids = in_cells(splits_for(self._plan)["test"], self._plan.settings.cells)
+        return intervene(self.model, task_for(self._plan), ids, periods)
+
+
+def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
+    """Steps, and accuracy on the trained `cells` together, each weighted by its size."""
+    curves = {"step": [row["step"] for row in run.history]}
+    for split in ("train", "test"):
+        counts = [[row[split]["cells"][cell] for cell in cells] for row in run.history]
+        rates = [[count["correct"] / count["total"] for count in row] for row in counts]
+        curves[split] = [float(np.average(r, weights=[*map(cell_size, cells)])) for r in rates]
+    return curves
 
 
 def _read_history(path: Path) -> list[dict[str, Any]]:

@@ -44,7 +44,9 @@ def attention_figure(results: list[Result]) -> "Figure | None":
         column[1].set(xlabel="true importance rank")
     for axes in panels[:, 0]:
         axes.set(ylabel="mean attention weight", ylim=(-0.03, 1.03))
-    figure.legend(*panels[1, 0].get_legend_handles_labels(), loc="outside right", frameon=False)
+    figure.legend(
+        *panels[1, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
     return figure
 
 

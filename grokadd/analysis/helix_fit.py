@@ -5,15 +5,16 @@ Row a is regressed on [a, sin(2πa/T), cos(2πa/T)] for each period T.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from smoothrate._runkit.checks import InputError, check_real
+from smoothrate._runkit.checks import InputError, check_integer, check_real
 
 Floats = NDArray[np.float64]
 
-MAX_ROWS, MAX_COLUMNS = 5000, 65_536
+MAX_ROWS, MAX_COLUMNS, MAX_PERIODS = 5000, 65_536, 2500
 _PERMUTATIONS = 999
 
 
@@ -30,20 +31,39 @@ class HelixFit:
     linear: float  # the share of the line alone
     circular: float  # what the circles add to it
     importance: list[float]  # power at 1/T over the mean power; 1 for noise
+    spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or not (2 <= shape[0] <= MAX_ROWS and 1 <= shape[1] <= MAX_COLUMNS):
+        raise InputError(
+            f"the matrix has shape {shape}; give (numbers, width), "
+            f"at most ({MAX_ROWS}, {MAX_COLUMNS})"
+        )
+
+
+def checked_periods(periods: Any) -> list[float]:
+    listed = np.array(periods, dtype=object, ndmin=1).tolist()
+    check_integer("the count of periods", len(listed), 1, MAX_PERIODS)
+    for period in listed:
+        check_real("a period", period, 2)
+    return [int(period) if period == int(period) else float(period) for period in listed]
 
 
 def _centred(matrix: ArrayLike) -> Floats:
+    if hasattr(matrix, "shape"):  # before any copy is made
+        check_shape(tuple(matrix.shape))
     if hasattr(matrix, "detach"):  # a torch tensor
         matrix = matrix.detach().cpu().double().numpy()
     try:
+        if np.iscomplexobj(matrix):
+            raise TypeError
         rows = np.asarray(matrix, dtype=np.float64)
     except (TypeError, ValueError):
-        raise InputError("the matrix is not a rectangular array of numbers; give one") from None
-    if rows.ndim != 2 or not (2 <= len(rows) <= MAX_ROWS and 1 <= rows.shape[1] <= MAX_COLUMNS):
         raise InputError(
-            f"the matrix has shape {rows.shape}; give (numbers, width), "
-            f"at most ({MAX_ROWS}, {MAX_COLUMNS})"
-        )
+            "the matrix is not a rectangular array of real numbers; give one"
+        ) from None
+    check_shape(rows.shape)
     if not np.isfinite(rows).all():
         raise InputError("the matrix holds NaN or infinity; give finite numbers")
     if (rows == rows[0]).all():
@@ -52,7 +72,7 @@ def _centred(matrix: ArrayLike) -> Floats:
     return rows - rows.mean(axis=0)
 
 
-def _span(columns: Floats) -> Floats:
+def orthonormal_span(columns: Floats) -> Floats:
     """An orthonormal basis; it drops the sine at T = 2, which is zero, and repeated periods."""
     vectors, sizes, _ = np.linalg.svd(columns, full_matrices=False)
     return vectors[:, sizes > 1e-9 * sizes[0]]
@@ -70,15 +90,21 @@ def spectrum(matrix: ArrayLike, frequencies: ArrayLike) -> Floats:
     return (np.abs(waves @ rows) ** 2).sum(axis=1) / mean_power
 
 
+def helix_directions(matrix: Floats, periods: Sequence[float]) -> Floats:
+    """(1 + 2·periods, width): the least-squares vector of each column of `helix_basis`."""
+    basis = helix_basis(len(matrix), periods)
+    return np.linalg.lstsq(basis - basis.mean(axis=0), matrix - matrix.mean(axis=0), 1e-9)[0]
+
+
 def circle_coordinates(matrix: ArrayLike, period: float) -> Floats:
     """(numbers, 2): the rows projected on the plane of the fitted circle."""
     rows = _centred(matrix)
-    basis = _basis(len(rows), [period])
-    directions = np.linalg.lstsq(basis - basis.mean(axis=0), rows)[0][1:]
-    return rows @ np.linalg.qr(directions.T)[0]
+    points = rows @ np.linalg.qr(helix_directions(rows, [period])[1:].T)[0]
+    return np.pad(points, ((0, 0), (0, 2 - points.shape[1])))
 
 
-def _basis(count: int, periods: Sequence[float]) -> Floats:
+def helix_basis(count: int, periods: Sequence[float]) -> Floats:
+    """Columns: the line, each period's sine, and each period's cosine."""
     a = np.arange(count)
     angles = 2 * np.pi * a[:, None] / np.array(periods)
     return np.column_stack([a / count, np.sin(angles), np.cos(angles)])
@@ -86,17 +112,18 @@ def _basis(count: int, periods: Sequence[float]) -> Floats:
 
 def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     """Fit a helix to a matrix whose row a is the embedding of the number a."""
-    rows, periods = _centred(matrix), np.atleast_1d(periods).tolist()
-    for period in periods or [None]:
-        check_real("a period", period, 2)
+    periods, rows = checked_periods(periods), _centred(matrix)
     if len(rows) < 2 * len(periods) + 3:
         raise InputError(
             f"{len(rows)} rows are too few for {len(periods)} period(s); "
             f"give at least {2 * len(periods) + 3}"
         )
-    basis = _basis(len(rows), periods)
-    span = _span(basis - basis.mean(axis=0))
-    r2, linear = _share(span, rows), _share(_span(basis[:, :1] - basis[:, :1].mean()), rows)
+    basis = helix_basis(len(rows), periods)
+    span = orthonormal_span(basis - basis.mean(axis=0))
+    r2, linear = (
+        _share(span, rows),
+        _share(orthonormal_span(basis[:, :1] - basis[:, :1].mean()), rows),
+    )
     digits = np.eye(10)[np.arange(len(rows)) % 10]
     rng = np.random.default_rng(0)
     compact = np.linalg.qr(rows.T).R.T  # the same inner products, in few columns
@@ -104,18 +131,19 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     return HelixFit(
         periods=periods,
         r2=r2,
-        r2_paper=_share(_span(basis), rows),
+        r2_paper=_share(orthonormal_span(basis), rows),
         chance=span.shape[1] / (len(rows) - 1),
         lookup=_share(span, digits - digits.mean(axis=0)),
         p_value=float((1 + (shuffled >= r2).sum()) / (1 + _PERMUTATIONS)),
         linear=linear,
         circular=r2 - linear,
         importance=spectrum(rows, 1 / np.array(periods)).tolist(),
+        spectrum=spectrum(compact, np.arange(1, len(rows) // 2 + 1) / len(rows)).tolist(),
     )
 
 
 def helix_r2(matrix: ArrayLike, period: float = 10) -> float:
     """`fit_helix(matrix).r2` alone, cheap enough for every evaluation."""
     rows = _centred(matrix)
-    basis = _basis(len(rows), [period])
-    return _share(_span(basis - basis.mean(axis=0)), rows)
+    basis = helix_basis(len(rows), [period])
+    return _share(orthonormal_span(basis - basis.mean(axis=0)), rows)

@@ -85,7 +85,7 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     text = read_text(path)
     rows = _split(text, _find_separator(text))
     if not (data := [line for line, cells in rows.items() if _is_data(cells)]):
-        raise InputError(f"{path} has no rows with two numbers; give a table of sizes and errors")
+        raise InputError(f"{path} has no rows with two numbers; give a table of numbers")
     top = _find_header({line: rows[line] for line in rows if line < data[0]}, known)
     if top is None:
         top, header = data[0] - 1, [""] * max(len(rows[line]) for line in data)

@@ -1,0 +1,89 @@
+"""`python -m grokadd.helix`: how much of a set of number embeddings is a helix."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tyro.conf import Positional
+
+from smoothrate._runkit.checks import InputError, check_integer
+from smoothrate._runkit.command import run_command
+from smoothrate._runkit.storage import to_json
+
+if TYPE_CHECKING:
+    from grokadd.stored_run import Run
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Fit a helix to number embeddings, beside chance, a lookup table and shuffled rows."""
+
+    source: Positional[str]
+    """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
+    periods: tuple[float, ...] = (10,)
+    """Periods T of the circles."""
+    numbers: int | None = None
+    """Use the numbers below this; by default a matrix's every row, and 100 of a model."""
+    tensor: str | None = None
+    """The matrix to read from safetensors weights; by default the token embedding."""
+    layers: bool = False
+    """For a run: fit the first operand's residual stream after each layer too."""
+    patch: bool = False
+    """For a run: remove, keep and rotate the helix, and score the model on test problems."""
+    out: Path | None = None
+    """A folder for the figure and the spectrum; by default nothing is written."""
+    json: bool = False
+    """Print JSON."""
+
+
+def _open(flags: Flags) -> "tuple[Any, Run | None]":
+    from grokadd.tokens import NUMBER_TOKENS
+
+    path = Path(flags.source).expanduser()
+    if flags.source and path.is_dir():
+        from grokadd.stored_run import load_run
+
+        if flags.tensor is not None:
+            raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
+        run = load_run(path)
+        return run.embeddings()[: flags.numbers], run
+    if flags.layers or flags.patch:
+        raise InputError("--layers and --patch need the model; give a run folder")
+    if flags.source.startswith("hf:"):
+        from grokadd.hub import hub_embeddings
+
+        return hub_embeddings(flags.source[3:], flags.tensor, flags.numbers or NUMBER_TOKENS), None
+    from grokadd.matrix_file import read_matrix
+
+    return read_matrix(path, flags.tensor, flags.numbers), None
+
+
+def main(flags: Flags) -> None:
+    from grokadd.analysis.helix_fit import MAX_ROWS, checked_periods, fit_helix
+    from grokadd.helix_report import fit_table, patch_tables, peaks, write_files
+
+    periods = checked_periods(flags.periods)
+    if flags.numbers is not None:
+        check_integer("numbers", flags.numbers, 2, MAX_ROWS)
+    matrix, run = _open(flags)
+    found = asdict(fit_helix(matrix, periods))
+    if len(matrix) < (flags.numbers or 0):
+        raise InputError(
+            f"numbers is {flags.numbers}, but the source has {len(matrix)}; give fewer"
+        )
+    if run is not None and flags.layers:
+        streams = run._operand_streams()[:, : flags.numbers]
+        found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
+    if run is not None and flags.patch:
+        found["patching"] = run._intervene(periods)
+    if flags.out is not None:
+        write_files(flags.out, matrix, found, flags.source)
+    if flags.json:
+        print(to_json(found), end="")
+        return
+    patched = [patch_tables(found["patching"])] if flags.patch else []
+    print("\n\n".join([fit_table(found), peaks(found["spectrum"], len(matrix)), *patched]))
+
+
+if __name__ == "__main__":
+    run_command("grokadd.helix", Flags, main)

@@ -1,0 +1,149 @@
+"""Each study's tables: our mean over seeds ± its 95% interval, and the paper's in brackets."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from grokadd import published
+from grokadd.names import CELLS
+from grokadd.studies.claims import mean_interval
+from grokadd.studies.design import BASELINE, STUDIES
+from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome
+
+Runs = dict[str, list[Outcome]]  # by arm
+Table = tuple[list[str], list[list[object]]]
+Value = Callable[[Outcome], float | None]
+
+_NAMES = {BASELINE: "at once"}
+_ABLATION = ("variance", "removed", "kept")
+_HELIX = ["r2", "r2_paper", "importance"]
+_LEARNING = ["learning", "test at 50%, step", "delay, steps", "delay, epochs", "sharpness"]
+
+
+def spread(mean: float | None, half: float | None, digits: int) -> str:
+    if mean is None:
+        return "–"
+    return f"{mean:,.{digits}f}" + ("" if half is None else f" ± {half:,.{digits}f}")
+
+
+def _figure(runs: list[Outcome], value: Value, digits: int, theirs: object = None) -> str:
+    known = [found for found in map(value, runs) if found is not None]
+    ours = spread(*mean_interval(known), digits) if known else "–"
+    return ours if theirs is None else f"{ours} ({theirs})"
+
+
+def _percent(runs: list[Outcome], cells: tuple[str, ...], theirs: object = None) -> str:
+    return _figure(runs, lambda run: 100 * run.accuracy(*cells), 1, theirs)
+
+
+def _helix(runs: list[Outcome], arm: str) -> list[str]:
+    r2, importance = published.HELIX.get(arm, (None, None))
+    return [
+        _figure(runs, lambda run: run.helix["r2"], 3),
+        _figure(runs, lambda run: run.helix["r2_paper"], 3, r2),
+        _figure(runs, lambda run: run.helix["importance"][0], 1, importance),
+    ]
+
+
+def _learning(runs: list[Outcome], arm: str) -> list[str]:
+    kinds = Counter(run.grokking.kind for run in runs)
+    theirs = f" ({published.GROKKING[arm]})" if arm in published.GROKKING else ""
+
+    def in_epochs(run: Outcome) -> float | None:
+        delay = run.grokking.delay
+        return None if delay is None else delay / run.run._plan.epoch_steps
+
+    return [
+        ", ".join(f"{kind} ×{count}" for kind, count in kinds.most_common()) + theirs,
+        _figure(runs, lambda run: run.grokking.test.midpoint if run.grokking.test else None, 0),
+        _figure(runs, lambda run: run.grokking.delay, 0),
+        _figure(runs, in_epochs, 1),
+        _figure(runs, lambda run: run.sharpness or None, 1),
+    ]
+
+
+def _depth(runs: Runs) -> list[Table]:
+    rows: list[list[object]] = []
+    for size, (*accuracies, mse) in published.DEPTH.items():
+        mine, groups = runs["{}x{}".format(*size)], [("1d+1d",), ("2d+2d",), ("3d+3d",), ()]
+        shown = [_percent(mine, *pair) for pair in zip(groups, accuracies, strict=True)]
+        rows.append([size, *shown, _figure(mine, lambda run: run.result["test"]["mse"], 1, mse)])
+    return [(["width, layers", "1d+1d, %", "2d+2d, %", "3d+3d, %", "all, %", "MSE"], rows)]
+
+
+def _training_data(runs: Runs, arms: tuple[str, ...]) -> list[Table]:
+    learning: list[list[object]] = []
+    helices: list[list[object]] = []
+    for arm in filter(runs.get, arms):
+        mine, (size, unseen) = runs[arm], runs[arm][0].training_set
+        train = _figure(mine, lambda run: 100 * run.curves["train"][-1], 1)
+        learning.append([arm, train, _percent(mine, mine[0].cells), *_learning(mine, arm)])
+        helices.append([arm, f"{size:,}", unseen, *_helix(mine, arm)])
+    return [
+        (["trained on", "training, %", "test, %", *_LEARNING], learning),
+        (["trained on", "problems", "tokens never seen", *_HELIX], helices),
+    ]
+
+
+def _by_cell(runs: Runs, names: dict[str, str], quoted: bool) -> Table:
+    cells = published.BY_CELL if quoted else {}
+    rows: list[list[object]] = [
+        [cell, *(_percent(runs[arm], (cell,), cells.get(arm, {}).get(cell)) for arm in names)]
+        for cell in CELLS
+    ]
+    return ["test, %", *names.values()], rows
+
+
+def _curriculum(runs: Runs) -> list[Table]:
+    names = {arm: _NAMES.get(arm, arm) for arm in STUDIES["curriculum"]}
+    rows: list[list[object]] = [
+        [name, _percent(runs[arm], (), published.ACCURACY[arm]), *_helix(runs[arm], arm)]
+        for arm, name in names.items()
+    ]
+    return [(["training", "all, %", *_HELIX], rows), _by_cell(runs, names, quoted=True)]
+
+
+def _tokens(runs: Runs) -> list[Table]:
+    names = {BASELINE: "L2R", "r2l": "R2L"}
+    rows: list[list[object]] = [
+        [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), _helix(runs[arm], arm)[0]]
+        for arm, name in names.items()
+    ]
+    return [(["tokens", "all, %", *_LEARNING, "r2"], rows), _by_cell(runs, names, quoted=False)]
+
+
+def _patching(runs: Runs) -> list[Table]:
+    def share(arm: str, *keys: str) -> str:
+        def value(run: Outcome) -> float | None:
+            found: Any = reduce(lambda part, key: part.get(key, {}), keys, run.patching)
+            return None if found == {} else 100 * found
+
+        return _figure(runs[arm], value, 1)
+
+    ablations: list[list[object]] = []
+    rotations: list[list[object]] = []
+    for arm in STUDIES["patching"]:
+        for periods in PATCHED_PERIODS:
+            row = [_NAMES.get(arm, arm), periods]
+            for space in ("helix", "principal", "random"):
+                shares = (share(arm, periods, "ablation", space, key) for key in _ABLATION)
+                ablations.append([*row, space, share(arm, periods, "ablation", "intact"), *shares])
+            moves = [("helix", "moved"), ("helix", "unchanged"), ("random", "moved")]
+            rotations.append([*row, *(share(arm, periods, "rotation", *keys) for keys in moves)])
+    ablated = ["subspace", "intact, %", "its variance, %", "removed, %", "kept alone, %"]
+    rotated = ["rotated to b + 1, %", "unchanged, %", "to b + 1 by a random move, %"]
+    return [
+        (["model", "periods", *ablated], ablations),
+        (["model", "periods", *rotated], rotations),
+    ]
+
+
+TABLES: dict[str, Callable[[Runs], list[Table]]] = {
+    "depth": _depth,
+    "cells": lambda runs: _training_data(runs, STUDIES["cells"]),
+    "curriculum": _curriculum,
+    "tokens": _tokens,
+    "patching": _patching,
+    "grokking": lambda runs: _training_data(runs, STUDIES["grokking"]),
+}

@@ -1,0 +1,40 @@
+"""A run's history as TensorBoard scalars."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from smoothrate._runkit.checks import InputError
+
+Row = dict[str, Any]
+
+
+def check_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise InputError("--tensorboard needs its package; run: pip install tensorboard")
+
+
+@contextmanager
+def tensorboard_log(folder: Path, history: list[Row]) -> Iterator[Callable[[Row], None]]:
+    """Yields a function that logs a row. The log starts again from `history`, so it has no gaps."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    for earlier in (folder / "tensorboard").glob("events.out.tfevents.*"):
+        earlier.unlink()
+    with SummaryWriter(str(folder / "tensorboard")) as writer:
+
+        def log(row: Row) -> None:
+            scalars = {name: row[name] for name in ("loss", "helix_r2")}
+            for split in ("train", "validation", "test"):
+                scalars[f"accuracy/{split}"] = row[split]["accuracy"]
+                for cell, count in row[split]["cells"].items():
+                    scalars[f"{split}/{cell}"] = count["correct"] / count["total"]
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, row["step"])
+            writer.flush()
+
+        for row in history:
+            log(row)
+        yield log
