@@ -8,7 +8,6 @@ from tyro.conf import Positional
 
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import run_command
-from smoothrate._runkit.text import read_text
 
 
 @dataclass(frozen=True)
@@ -20,21 +19,15 @@ class Flags:
     problems: Positional[tuple[str, ...]] = ()
     """Problems such as "123+45". Those with an answer after "=" are scored."""
     file: Path | None = None
-    """A text file with a problem on each line."""
-
-
-def _lines(path: Path) -> list[tuple[str, str]]:
-    """Each problem with its place. Blank lines, # comments and a spreadsheet's padding are not."""
-    lines = (line.strip(' \t,;"') for line in read_text(path).splitlines())
-    return [
-        (f"{path}, line {number}: ", line)
-        for number, line in enumerate(lines, 1)
-        if line.strip() and not line.startswith("#")
-    ]
+    """A text file with a problem on each line, or a table with a column of them."""
 
 
 def main(flags: Flags) -> None:
-    asked = [("", text) for text in flags.problems] + (_lines(flags.file) if flags.file else [])
+    from grokadd.problem_file import read_problems
+
+    lines = read_problems(flags.file) if flags.file else {}
+    asked = [("", text) for text in flags.problems]
+    asked += [(f"{flags.file}, line {number}: ", text) for number, text in lines.items()]
     if not asked:
         raise InputError('no problem was given; add one, such as "123+45", or a --file with some')
 

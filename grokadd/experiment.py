@@ -23,7 +23,7 @@ from grokadd.settings import Plan, plan_for
 from grokadd.stored_run import EMBEDDINGS, METRICS, MODEL, WRONG, Run, load_run
 from grokadd.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.training import Trainer, model_for
-from smoothrate._runkit.checks import InputError, check_integer
+from smoothrate._runkit.checks import InputError, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim, environment
 from smoothrate._runkit.presentation import progress_bar, write_csv
@@ -79,6 +79,7 @@ def run_in_folder(
 ) -> bool:
     """Returns whether this process is the leader, who holds the results."""
     threads = checked_threads(threads)
+    check_flag("tensorboard", tensorboard)
     if tensorboard:
         check_tensorboard()
     with ExitStack() as stack:

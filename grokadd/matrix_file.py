@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from grokadd.tensor_reader import TensorReader, local_bytes
 from grokadd.tokens import NUMBER_TOKENS, VOCABULARY
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.numerals import decimal_marks, parse_numeral
+from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
 from smoothrate._runkit.tables import Rows, read_table, words
 
 _log = logging.getLogger(__name__)
@@ -57,9 +57,15 @@ def _from_table(path: Path) -> NDArray[np.float64]:
     first = next(iter(rows.values()))
     if _counts_up(first) or (words(first[0]) in _ROW_NAMES and _counts_up(first[1:])):
         header = rows.pop(next(iter(rows)))  # columns named 0, 1, 2, …, as pandas writes them
-    used = [i for i in range(len(header)) if any(cells[i] for cells in rows.values())]
-    rows = {line: [cells[i] for i in used] for line, cells in rows.items()}
-    if any(header) and used and words(header[used[0]]) in _ROW_NAMES:
+    used = [i for i in range(len(header)) if any(is_numeral(cells[i]) for cells in rows.values())]
+    for i in sorted(set(range(len(header))) - set(used)):
+        if header[i] or any(cells[i] for cells in rows.values()):
+            _log.warning("note: column %d holds no number, and was left out", i + 1)
+    labels = [i for i in used if words(header[i]) in _ROW_NAMES - {""}]
+    labels = [i for i in used[:1] if any(header) and not header[i]] + labels
+    order = labels[-1:] + [i for i in used if i not in labels]
+    rows = {line: [cells[i] for i in order] for line, cells in rows.items()}
+    if labels:
         rows = _in_number_order(path, rows)
     elif _counts_up([cells[0] for cells in rows.values()]):
         _log.warning(

@@ -22,10 +22,13 @@ class Question(NamedTuple):
     expected: int | None  # what followed "="
 
 
+def match_problem(text: str) -> re.Match[str] | None:
+    return _PROBLEM.fullmatch(unicodedata.normalize("NFKC", text).translate(_SPELLINGS).strip())
+
+
 def parse_question(text: object, operation: str) -> Question:
     sign = SIGNS[operation]
-    plain = unicodedata.normalize("NFKC", str(text)).translate(_SPELLINGS).strip()
-    if not (match := _PROBLEM.fullmatch(plain)):
+    if not (match := match_problem(str(text))):
         raise InputError(f"{str(text)[:60]!r} is not a problem; write it like 123{sign}45")
     if match[2] != sign:
         raise InputError(f"{text!r} uses {match[2]}; this run was trained on {sign}")

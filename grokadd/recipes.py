@@ -110,7 +110,7 @@ STUDY = replace(
 
 # For a small training set. The rate is constant, so that no schedule can cause a late rise.
 GROKKING = replace(
-    STUDY, batch=128, steps=3000, lr=0.005, embedding_rate=4.0, weight_decay=0.1, decay_share=0.0
+    STUDY, batch=128, steps=6000, lr=0.004, embedding_rate=40.0, weight_decay=0.1, decay_share=0.0
 )
 
 RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER, "grokking": GROKKING}

@@ -106,7 +106,7 @@ class _Sample:
 def _numbers(name: str, values: ArrayLike) -> Floats:
     try:
         array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{name} is not a rectangular array of numbers; give one") from None
     if not (valid := np.isfinite(array) & (array > 0)).all():
         raise InputError(f"{name} holds {array[~valid].flat[0]:g}; give finite numbers above 0")
@@ -125,8 +125,10 @@ def _gather(
     if values.ndim == 2:
         repeats = np.repeat(np.arange(len(values)), len(n))
         n, values = np.tile(n, len(values)), values.ravel()
-    if repeats is not None and np.shape(repeats) != n.shape:
-        raise InputError(f"repeats has shape {np.shape(repeats)}; give a label for each error")
+    if repeats is not None:
+        labels = np.array(repeats, dtype=object)
+        if labels.shape != n.shape or not all(map(np.isscalar, labels)):
+            raise InputError(f"repeats has shape {labels.shape}; give a label for each error")
     distinct, column = np.unique(n, return_inverse=True)
     if len(distinct) < MIN_SIZES:
         raise InputError(f"there are {len(distinct)} different sizes; give at least {MIN_SIZES}")

@@ -47,14 +47,14 @@ def _piecewise() -> dict[str, Values]:
     sizes = (512, 2048, 8192, 32768)
     common = {"piecewise": True, "a": (1.0, 1.5), "sizes": sizes, "tolerance": 0.08}
     windows = {f"window-{2 * v + 1}": {"radius": v, "repeats": 20} for v in (2, 8, 32)}
-    drawn = {"drawn-17": {"radius": 8, "importance": "smooth", "repeats": 10}}
+    drawn = {"drawn-17": {"radius": 8, "importance": "smooth", "repeats": 8}}
     tuned = {
         "mlp": {"loop_width": 128, "loop_decay": 3.0},
         "cnn": {"loop_width": 32, "loop_batch": 128},
         "maxpool": {"loop_width": 32},
     }
     rivals = {
-        f"{name}-65": {"radius": 32, "repeats": 5, "estimators": (name,), "rule": rule}
+        f"{name}-65": {"radius": 32, "repeats": 3, "estimators": (name,), "rule": rule}
         for name, rule in tuned.items()
     }
     return {name: common | part for name, part in (windows | drawn | rivals).items()}

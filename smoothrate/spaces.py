@@ -47,7 +47,7 @@ def offset_ranks(radius: int) -> Integers:
 def _smoothness_array(a: ArrayLike) -> Floats:
     try:
         array = np.array(a, dtype=np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError("a is not a rectangular array of numbers; give one") from None
     if array.size == 0:
         raise InputError("a is empty; give at least one smoothness")
@@ -89,7 +89,7 @@ class Space(ABC):
     def _checked_inputs(self, x: ArrayLike) -> Floats:
         try:
             x = np.ascontiguousarray(x, dtype=np.float64)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise InputError("x is not a rectangular array of numbers; give one") from None
         window = 2 * self.radius + 1
         if x.ndim != 3 or x.shape[1] < window or x.shape[2] != self.channels:

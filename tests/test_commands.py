@@ -1,16 +1,20 @@
 import ast
+import re
 import subprocess
 import sys
+from dataclasses import fields
+from importlib import import_module
 
 import pytest
 import torch
-from support import ROOT, call
+from support import FIXTURES, ROOT, call
 
 import grokadd
 import smoothrate
 
 RATE, RUN = "smoothrate.rate_experiment", "grokadd.run"
-COMMANDS = [RATE, "smoothrate.theory", "smoothrate.fit_curve", RUN, "grokadd.ask"]
+STUDY, HELIX = "grokadd.study", "grokadd.helix"
+COMMANDS = [RATE, "smoothrate.theory", "smoothrate.fit_curve", RUN, "grokadd.ask", STUDY, HELIX]
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 
@@ -55,6 +59,20 @@ def test_the_sampler_loads_no_torch():
         (RATE, "--workers 1000", "cores"),
         (RATE, "--config missing.json", "missing.json"),
         (RATE, "--colour red", "--colour"),
+        (RATE, "--piecewise --radius 8 --gap 0.3", "0.2957"),
+        (RATE, "--piecewise --a 1", "radius"),
+        (RATE, "--piecewise --radius 200 --beta 9", "beta"),
+        (RATE, "--piecewise --importance loud", "level"),
+        (RATE, "--gap 0.1", "--piecewise"),
+        (RATE, "--preset approximation --sizes 8 16 32", "--sizes"),
+        (RATE, "--preset approximation --a 0.1", "a†"),
+        (STUDY, "everything", "depth"),
+        (STUDY, "depth --recipe slow", "paper"),
+        (STUDY, "curriculum --steps 1", "empty"),
+        pytest.param(STUDY, "depth --device cuda", "no GPU", marks=without_gpu),
+        (HELIX, "missing.csv", "missing.csv"),
+        (HELIX, "missing.csv --periods 1", "period"),
+        (HELIX, "missing.csv --patch", "run folder"),
         pytest.param(RATE, "--device cuda", "no GPU", marks=without_gpu),
         (RUN, "--width 30", "multiple of 4"),
         (RUN, "--width 1024 --layers 64", "width"),
@@ -84,16 +102,38 @@ def test_bad_input_gets_one_line_and_writes_nothing(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("command", [RATE, RUN])
+def numeric_flags():
+    for command in COMMANDS:
+        for field in fields(import_module(command).Flags):
+            if re.search(r"\b(int|float)\b", str(field.type)):
+                yield command, field.name
+
+
+@pytest.mark.parametrize(("command", "name"), list(numeric_flags()))
+def test_every_numeric_flag_refuses_nonsense(command, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    needed = {STUDY: ["tokens"], HELIX: [FIXTURES / "format-1/addition"]}.get(command, [])
+    needed += {"gap": ["--piecewise"], "beta": ["--piecewise"]}.get(name, [])
+    needed += {"growth": ["--family", "power"]}.get(name, [])
+    for value in ("-1", "nan", "inf", "", "9" * 400):
+        assert call(command, *needed, f"--{name.replace('_', '-')}={value}") == 2, value
+        assert len(capsys.readouterr().err.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", [[RATE], [RUN], [STUDY, "tokens"]])
 def test_foreign_folders_are_left_alone(command, tmp_path, capsys):
     (notes := tmp_path / "report.md").write_text("mine")
     for out in (tmp_path, notes, notes / "inside"):
-        assert call(command, "--out", out) == 2
+        assert call(*command, "--out", out) == 2
         assert "--out" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.parametrize("flags", [[RATE], [RUN, "--width", 16]])
+@pytest.mark.parametrize(
+    "flags",
+    [[RATE], [RATE, "--preset", "approximation"], [RUN, "--width", 16], [STUDY, "grokking"]],
+)
 def test_dry_run(flags, tmp_path, capsys):
     assert call(*flags, "--dry-run", "--out", tmp_path / "out") == 0
     printed = capsys.readouterr().out

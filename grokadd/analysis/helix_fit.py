@@ -59,7 +59,7 @@ def _centred(matrix: ArrayLike) -> Floats:
         if np.iscomplexobj(matrix):
             raise TypeError
         rows = np.asarray(matrix, dtype=np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(
             "the matrix is not a rectangular array of real numbers; give one"
         ) from None

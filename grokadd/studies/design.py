@@ -29,7 +29,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "frozen": {"curriculum": "frozen"},
     "free": {"curriculum": "free"},
     "r2l": {"tokens": "r2l"},
-    "grokking": {"recipe": "grokking", "cells": ("2d+2d",), "layers": 2, "train_fraction": 0.2},
+    "grokking": {"recipe": "grokking", "cells": ("2d+2d",), "layers": 2, "train_fraction": 0.28},
 }
 STUDIES = {
     "depth": tuple(f"{width}x{layers}" for width, layers in DEPTH),

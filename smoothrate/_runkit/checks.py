@@ -1,12 +1,19 @@
 """The error for bad input, and the checks that raise it."""
 
 import math
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Integral, Real
 
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the value and the cure."""
+
+    def __init__(self, message: str) -> None:
+        # A value may be a whole array: keep to one line, and keep the cure at its end.
+        line = re.sub(r"(\d{20})\d{20,}", r"\1…", re.sub(r"\s*\n\s*", " ", message))
+        super().__init__(line if len(line) <= 600 else f"{line[:300]} … {line[-300:]}")
 
 
 def check_integer(name: str, value: object, low: int, high: int) -> None:
@@ -18,7 +25,10 @@ def check_real(
     name: str, value: object, low: float, high: float = math.inf, *, strict: bool = False
 ) -> None:
     """Require a finite number in [low, high], or in (low, high] if `strict`."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number = math.nan
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
     if not (math.isfinite(number) and low <= number <= high) or (strict and number == low):
         lower = f"above {low:g}" if strict else f"of at least {low:g}"
         upper = f" and at most {high:g}" if math.isfinite(high) else ""
@@ -31,7 +41,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
+    if not isinstance(value, Integral) or value not in (0, 1):
         raise InputError(f"{name} is {value!r}; give true or false")
 
 

@@ -54,6 +54,9 @@ class Resources:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, MAX_WORKERS)
         if self.scheduler is not None:
+            address = getattr(self.scheduler, "scheduler_address", self.scheduler)  # of a Cluster
+            if not (isinstance(address, str) and address):
+                raise InputError(f"scheduler is {address!r}; give one like tcp://127.0.0.1:8786")
             check_choice("device", self.device, DEVICES)  # the workers' GPUs are not visible here
             return
         resolve_device(self.device)

@@ -16,6 +16,7 @@ Rows = dict[int, list[str]]  # cells by line number
 
 _SEPARATORS = "\t;|, "  # in order of trust: a comma or a space may sit inside a number
 _SNIFFED_CHARACTERS = 100_000
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?]|#{3,})")
 _SUMMARIES = {"total", "totals", "sum", "mean", "average", "grand total"}
 
 
@@ -52,7 +53,7 @@ def _split(text: str, separator: str) -> Rows:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#")
+    return cells[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0])
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -88,7 +89,10 @@ def read_table(path: Path, known: Collection[str]) -> Table:
         raise InputError(f"{path} has no rows with two numbers; give a table of numbers")
     top = _find_header({line: rows[line] for line in rows if line < data[0]}, known)
     if top is None:
-        top, header = data[0] - 1, [""] * max(len(rows[line]) for line in data)
+        header = [""] * max(len(rows[line]) for line in data)
+        # A full row above the data is data with faulty cells, and must not pass for a title.
+        full = (n for n, cells in rows.items() if len(cells) == len(header) and all(cells))
+        top = min([data[0], *full]) - 1
     else:  # numpy.savetxt writes its header as a comment, and "#" may then be a cell too many
         surplus = rows[top][0] == "#" and len(rows[top]) > len(rows[data[0]])
         header = [cell.lstrip("# ") for cell in rows[top][surplus:]]

@@ -43,7 +43,7 @@ class TrainingRule:
     late_band_power: float = 1.6
     # Its attention scores, on piecewise targets.
     score_steps: float = 300
-    score_rate: float = 0.005
+    score_rate: float = 0.012
     score_penalty: float = 20.0
     # The loop that trains every other network.
     loop_width: int = 64
