@@ -1,3 +1,4 @@
+import csv
 import json
 import resource
 import shutil
@@ -17,7 +18,7 @@ COMMAND = "grokadd.run"
 # Dropout, Muon and a frozen phase: everything that a resumed run must restore.
 TINY = {
     "recipe": "study", "width": 16, "layers": 1, "batch": 32, "steps": 600, "eval_every": 75,
-    "curriculum": "frozen", "device": "cpu", "threads": 1,
+    "dropout": 0.1, "curriculum": "frozen", "device": "cpu", "threads": 1,
 }  # fmt: skip
 
 
@@ -78,6 +79,30 @@ def test_scores_are_those_of_the_models_own_answers(unbroken):
     right = sum(reply == total for reply, total in zip(replies, pairs.sum(1), strict=True))
     cells = unbroken.result["test"]["cells"]
     assert right == sum(cells[cell]["correct"] for cell in ("1d+1d", "1d+2d", "1d+3d")) > 0
+
+
+def test_wrong_answers_are_listed_and_carries_add_up(unbroken):
+    test = unbroken.result["test"]
+    with (unbroken.folder / "wrong.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == test["total"] - test["correct"]
+    some = rows[::997]
+    assert [int(row["answer"]) for row in some] == [int(r["a"]) + int(r["b"]) for r in some]
+    replies = unbroken.answer([f"{row['a']}+{row['b']}" for row in some])
+    assert [int(row["reply"]) if row["reply"] else None for row in some] == replies
+    for key in ("correct", "total"):
+        assert sum(count[key] for count in test["carries"].values()) == test[key]
+
+
+def test_tensorboard_has_each_evaluation_once_after_a_resume(unbroken, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train_until(tmp_path, 75, tensorboard=True)
+    train_until(tmp_path, 150, tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in events] == [75, 150]
+    expected = [row["loss"] for row in unbroken.history[:2]]
+    assert [event.value for event in events] == pytest.approx(expected)
 
 
 def test_activations(unbroken):

@@ -88,3 +88,9 @@ def test_a_lone_curve_is_printed_at_the_top_level(tmp_path, capsys):
     assert call("smoothrate.fit_curve", path, "--json") == 0
     printed = json.loads(capsys.readouterr().out)
     assert [printed["exponent"], *printed["interval"]] == pytest.approx([0.5] * 3)
+
+
+def test_a_spreadsheet_error_is_no_comment(tmp_path, capsys):
+    (tmp_path / "c.csv").write_text("n,risk\n#REF!,0.9\n10,0.5\n20,0.3\n40,0.2\n")
+    assert call("smoothrate.fit_curve", tmp_path / "c.csv", "--json") == 2
+    assert "line 2" in capsys.readouterr().err

@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from support import FIXTURES, call
 
 import grokadd as ga
 import smoothrate as sr
+from grokadd.studies.design import design_for
+from smoothrate.estimators.rule import TrainingRule
 
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
 
@@ -60,3 +63,29 @@ def test_a_newer_format_is_refused(stored, load, folder, file):
     path.write_bytes(content.replace(b'"format":"1"', b'"format":"2"'))
     with pytest.raises(ValueError, match=r"format 2.*upgrade"):
         load(stored / folder)
+
+
+def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
+    rule = sr.load_result(stored / "sweep")._plan.rule
+    assert (rule.maturity(2**20, 1), rule.prior(1, 2.5)) == (0, (1, rule.length_scale))
+    assert (TrainingRule().maturity(2**20, 1), TrainingRule().prior(1, 2.5)[0]) == (1, 2.5)
+
+
+def test_a_piecewise_target_opens(stored):
+    target = sr.load_target(stored / "piecewise.npz")
+    with np.load(stored / "piecewise.npz") as sample:
+        np.testing.assert_allclose(target(sample["x"]), sample["truth"])
+        assert target.space.gap_of(sample["x"]) == pytest.approx(target.space.gap)
+
+
+def test_a_study_and_an_approximation_open(stored):
+    design = design_for(stored / "study", "depth", {})
+    assert design.held == ("depth", "tokens")
+    assert {(plan.steps, plan.recipe.lr) for plan in design.plans().values()} == {(1600, 0.008)}
+    folder = stored / "approximation"
+    before = json.loads((folder / "result.json").read_text())["networks"]["constructed"]
+    assert (
+        call("smoothrate.rate_experiment", "--config", folder / "config.json", "--out", folder) == 0
+    )
+    after = json.loads((folder / "result.json").read_text())["networks"]["constructed"]
+    assert after["exponent"] == pytest.approx(before["exponent"])
