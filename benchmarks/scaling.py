@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+import smoothrate as sr
 from benchmarks.addition import open_trainer
 from benchmarks.fourier import DEFAULT, Case
 from benchmarks.rate import attention_pass
@@ -25,7 +26,7 @@ SHARE_COLUMNS = ("training step", "time", "GFLOP/s", "of the machine's")
 START_COLUMNS = ("start-up", "result")
 _HEADS, _MODES, _KNOTS, _WIDTH, _BATCH = 3, 92, 185, 32, 2048  # the default fit at n = 2¹⁶
 _COMMANDS = ("smoothrate.rate_experiment", "smoothrate.theory", "smoothrate.fit_curve",
-             "grokadd.run", "grokadd.ask")  # fmt: skip
+             "grokadd.run", "grokadd.ask", "grokadd.study", "grokadd.helix")  # fmt: skip
 _COMPILATIONS = """
 import smoothrate as sr
 from smoothrate import fourier
@@ -45,11 +46,17 @@ def _spline_fit(n: int, steps: int, device: str) -> Callable[[], object]:
     )
 
 
+def _piecewise_sample(radius: int) -> Callable[[], object]:
+    space = sr.Piecewise(sr.Mixed.from_offsets([1, 1.5], radius=radius))
+    return partial(sr.sample_data, sr.sample_target(space, 6), 10_000)
+
+
 def growth(setup: Setup) -> Iterator[list[str]]:
     jobs: dict[str, Callable[[int], Callable[[], object]]] = {
         "points, from 10⁵": lambda k: Case(DEFAULT, 10**4, k * 10**5).ours,
         "terms, from 10⁴": lambda k: Case(DEFAULT, k * 10**4, 10**5).ours,
         "length, from 4,096": lambda k: attention_pass(windowed_attention, k * 4096, setup.device),
+        "piecewise radius, from 26": lambda k: _piecewise_sample(k * 26),
         "n, from 2¹⁴, at 32 epochs": lambda k: _spline_fit(k * 2**14, k * 256, setup.device),
     }
     for name, job in jobs.items():

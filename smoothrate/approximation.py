@@ -47,7 +47,7 @@ class Approximation:
     a: tuple[float, ...] = Settings.a
     radius: int | None = None
     channels: int = 1
-    repeats: int = 10
+    repeats: int = 5
     seed: int = 0
     accuracies: tuple[float, ...] = ()  # by default, six that suit a†
     trained_nonzeros: tuple[int, ...] = (1000, 4000, 16_000, 64_000, 256_000)

@@ -63,7 +63,7 @@ def _rivals(parts: Mapping[str, Result]) -> dict[str, list[Result]]:
 def piecewise_figure(parts: Mapping[str, Result]) -> "Figure":
     rivals = _rivals(parts)
     rows = -(-len(rivals) // 2)
-    figure = new_figure(9, 3.8 * rows)
+    figure = new_figure(11, 3.4 * rows)
     panels = figure.subplots(rows, 2, sharey=True).flat
     for axes, (name, sweeps) in zip(panels, rivals.items(), strict=False):
         draw_risks(parts[name], axes)
@@ -73,7 +73,8 @@ def piecewise_figure(parts: Mapping[str, Result]) -> "Figure":
             sizes, risks = (np.array([p[k] for p in curve.points], float) for k in ("n", "risk"))
             label = f"{literal(rival)}: {slope}"
             axes.plot(sizes, risks, markersize=4, label=label, **curve_style(index))
-        axes.legend(title="exponent", frameon=False, fontsize=8, title_fontsize=8, loc="lower left")
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        axes.legend(title="exponent", fontsize=9, **beside)
         axes.set_title(_title(parts[name]))
     return figure
 

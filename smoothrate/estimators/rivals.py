@@ -68,7 +68,6 @@ class MaxPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.tokens(_standardised(x).unfold(1, self.span, 1).flatten(2))
-        # A 2-D pool keeps the features contiguous, which is many times faster than a 1-D one.
         pooled = nn.functional.max_pool2d(features.mT[..., None], (self.window, 1), stride=1)
         return self.head(pooled[..., 0].mT)[..., 0]
 
