@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,10 @@ def progress_bar(label: str, total: float, done: float, shown: bool) -> Any:
     from tqdm import tqdm
 
     pause = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
+    # tqdm's own lock is a system semaphore, which a stopped worker would leak, with a warning.
+    bar: Any = type("Bar", (tqdm,), {})
+    bar.set_lock(threading.RLock())
+    return bar(
         desc=label,
         total=total,
         initial=done,
