@@ -13,6 +13,7 @@ import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.catalogue import Source
+from smoothrate.estimators.importance_fit import fit_scores
 from smoothrate.estimators.network import Transformer
 from smoothrate.estimators.rivals import MaxPool
 from smoothrate.estimators.rule import TrainingRule
@@ -184,13 +185,22 @@ def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
     assert np.mean((estimator.predict(x) - truth) ** 2) < 3 * risk_floor(1, 2048, 1)
 
 
+def test_max_pooling_learns_a_piecewise_target(device):
+    f = draw_target(sr.Piecewise(ranked()), 7, 1)
+    task = task_for(f.space, 2048, device=device, _rule=TrainingRule(loop_steps=400, loop_width=32))
+    x, truth = sr.sample_data(f, 1000, noise=0, seed=2)
+    assert np.mean((fitted("maxpool", f, task).predict(x) - truth) ** 2) < 0.35 * truth.var()
+
+
 def test_descent_learns_an_importance_that_no_channel_holds():
-    f = draw_target(sr.Piecewise(ranked(4), "content"), 7, 0)
-    x = sr.sample_data(f, 1000, seed=2)[0]
-    top = f.space.importance_of(x).argmax(axis=1)
-    scores = fitted("transformer", f, task_for(f.space, 4096)).scores
-    assert np.mean(x[..., 1].argmax(axis=1) == top) < 0.8
-    assert np.mean(scores(x).argmax(axis=1) == top) > 0.97
+    space, found = sr.Piecewise(ranked(4), "content"), []
+    for seed in range(3):
+        x, y = sr.sample_data(draw_target(space, 7, seed), 5096, seed=1)
+        scores = fit_scores(task_for(space, 4096), x[:4096], y[:4096])
+        top = space.importance_of(x[4096:]).argmax(axis=1)
+        found.append(np.mean(scores(x[4096:]).argmax(axis=1) == top))
+        assert found[-1] > np.mean(x[4096:, :, 1].argmax(axis=1) == top) + 0.1
+    assert np.median(found) > 0.97  # a weak target leaves the importance partly unlearned
 
 
 @pytest.mark.parametrize("importance", ["level", "neighbours"])
