@@ -22,7 +22,7 @@ from grokadd.questions import operand_pairs
 from grokadd.settings import KIND, Plan, plan_from_config
 from grokadd.tokens import NUMBER_TOKENS, PAD
 from grokadd.training import model_for, splits_for, task_for
-from smoothrate._runkit.checks import InputError, check_choice
+from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
 from smoothrate._runkit.storage import DamagedFile, read_json
 
@@ -30,6 +30,7 @@ MODEL = "model.safetensors"
 EMBEDDINGS = "embeddings.safetensors"
 METRICS = "metrics.jsonl"
 WRONG = "wrong.csv"
+MAX_ACTIVATIONS = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,8 @@ class Run:
         if not len(pairs):
             raise InputError("problems is empty; give at least one")
         prompts = encode_prompts(pairs, self._plan.settings.tokens)
+        values = prompts.size * self.model.width * len(self.model.layers)
+        check_integer("layers × problems × tokens × width", values, 1, MAX_ACTIVATIONS)
         tokens = torch.from_numpy(prompts).long().to(self.model.head.weight.device)
         streams = torch.stack(self.model.eval().residual_streams(tokens)).cpu().numpy()
         streams[:, prompts == PAD] = np.nan

@@ -79,6 +79,12 @@ def test_nonsense_gets_a_short_refusal(function, good, name, tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+def test_too_many_activations_are_refused(monkeypatch):
+    monkeypatch.setattr("grokadd.stored_run.MAX_ACTIVATIONS", RUN.activations(["1+1"]).size)
+    with pytest.raises(InputError, match="problems"):
+        RUN.activations(["1+1", "2+2"])
+
+
 def test_a_file_that_cannot_be_written(tmp_path):
     for path in (tmp_path, tmp_path / "missing/f.npz"):
         with pytest.raises(InputError, match="cannot write"):

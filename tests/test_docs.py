@@ -1,7 +1,12 @@
 import re
+import shlex
+import sys
+from importlib import import_module
 
 import pytest
 from support import ROOT, run
+
+from smoothrate._runkit.command import _parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,3 +24,16 @@ def test_the_examples_of_a_guide_run_as_one_script(page, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def commands():
+    text = "\n".join(page.read_text() for page in PAGES)
+    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    return sorted(set(re.findall(r"-m ((?:smoothrate|grokadd)\..*)", blocks)))
+
+
+@pytest.mark.parametrize("command", commands())
+def test_the_commands_shown_have_flags_that_exist(command, monkeypatch):
+    monkeypatch.setattr(sys, "argv", words := shlex.split(command, comments=True))
+    kind = import_module(words[0]).Flags
+    assert isinstance(_parse(kind, words[0]), kind)
