@@ -30,6 +30,7 @@ def test_a_jump_between_evaluations_has_a_finite_sharpness():
         (rising(2000, 2500), rising(2100, 2500), "gradual", 100),
         (rising(200, 100), 0.1 * rising(200, 100), "memorised", None),
         (0.3 * rising(200, 100), 0.3 * rising(200, 100), "not learned", None),
+        (rising(5, 1), 0.7 * rising(5, 1), "too early to time", None),
     ],
 )
 def test_kinds_of_learning(train, test, kind, delay):

@@ -56,6 +56,8 @@ class Grokking:
 
 
 def measure_grokking(steps: ArrayLike, train: ArrayLike, test: ArrayLike) -> Grokking:
+    if np.asarray(test)[0] >= 0.5:  # both rises were over before the first evaluation
+        return Grokking("too early to time", None, None)
     first, second = fit_rise(steps, train), fit_rise(steps, test)
     if second is None:
         kind = "memorised" if np.max(np.asarray(train)) >= _MEMORISED else "not learned"

@@ -24,7 +24,7 @@ _LEARNING = ["learning", "test at 50%, step", "delay, steps", "delay, epochs", "
 def spread(mean: float | None, half: float | None, digits: int) -> str:
     if mean is None:
         return "–"
-    return f"{mean:,.{digits}f}" + ("" if half is None else f" ± {half:,.{digits}f}")
+    return f"{mean:z,.{digits}f}" + ("" if half is None else f" ± {half:,.{digits}f}")
 
 
 def _figure(runs: list[Outcome], value: Value, digits: int, theirs: object = None) -> str:
