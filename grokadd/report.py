@@ -69,8 +69,8 @@ def _learning_section(run: Run) -> str:
     return (
         "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
         f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
-        "Sharpness is the step of 50% over the steps from 10% to 90%, on a fitted curve.\n\n"
-        + table(["cell", "training at 50%", "test at 50%", "sharpness", "learning"], rows)
+        "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way.\n\n"
+        + table(["cell", "training midpoint", "test midpoint", "sharpness", "learning"], rows)
     )
 
 

@@ -27,6 +27,7 @@ def test_a_jump_between_evaluations_has_a_finite_sharpness():
     [
         (rising(200, 100), rising(3000, 500), "delayed", 2800),
         (rising(2000, 200), rising(2050, 200), "abrupt", 50),
+        (rising(300, 100), 0.7 * rising(320, 100), "abrupt", 20),
         (rising(2000, 2500), rising(2100, 2500), "gradual", 100),
         (rising(200, 100), 0.1 * rising(200, 100), "memorised", None),
         (0.3 * rising(200, 100), 0.3 * rising(200, 100), "not learned", None),

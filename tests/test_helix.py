@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binomtest
 
 import grokadd as ga
-from grokadd.analysis.helix_fit import circle_coordinates, helix_r2
+from grokadd.analysis.helix_fit import circle_coordinates, circular_share, helix_r2
 from grokadd.report import wilson_interval
 
 A = np.arange(100)
@@ -65,3 +65,8 @@ def test_refusals(matrix, periods, words):
 def test_wilson_interval(correct):
     expected = binomtest(correct, 10).proportion_ci(method="wilson")
     assert wilson_interval(correct, 10) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_the_cheap_circular_share_is_the_fits():
+    matrix = np.random.default_rng(0).standard_normal((100, 8))
+    assert circular_share(matrix) == pytest.approx(ga.fit_helix(matrix).circular)

@@ -59,10 +59,10 @@ def as_published(arm):
     return SimpleNamespace(
         cells=(arm,),
         accuracy=lambda *cells: BY_CELL.get(arm, {}).get(cells[0], 20) / 100 if cells else overall,
-        helix={"r2": r2, "r2_paper": r2, "chance": 0.03},
+        helix={"r2": r2, "r2_paper": r2},
         grokking=Grokking("", Rise(100, 50), rise),
         sharpness=rise.sharpness,
-        curves={"step": [550, 650, 1000], "helix_r2": [0.04, r2, r2], "train": [1, 1, 1]},
+        curves={"step": [550, 650, 1000], "circular": [0.04, r2, r2], "train": [1, 1, 1]},
         step_at=lambda _, *cells: 500 if cells == ("3d+1d",) or arm == "free" else 900,
         patching={"10": {"ablation": ablation, "rotation": {"problems": 9, "helix": {"moved": 1}}}},
     )

@@ -1,7 +1,8 @@
 """When accuracy rises and how suddenly, in training and in test.
 
 As in Miller et al. (arXiv 2402.08946), an error function is fitted to each curve. Ours runs from
-0 to 1, so a curve has a rise only if it gets past one half.
+0 to a fitted ceiling: a fixed one would mistake a low plateau for a slow rise. A curve has a rise
+only if it gets past one half.
 """
 
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ _TEN_TO_NINETY = 2 * float(ndtri(0.9))
 
 @dataclass(frozen=True)
 class Rise:
-    midpoint: float  # the step at which the fitted accuracy is 50%
-    duration: float  # steps from 10% to 90%
+    midpoint: float  # the step at which the fitted curve is half way up
+    duration: float  # steps from 10% to 90% of the way
 
     @property
     def sharpness(self) -> float:
@@ -33,14 +34,14 @@ def fit_rise(steps: ArrayLike, accuracy: ArrayLike) -> Rise | None:
     if y.max() < 0.5:
         return None
     gap = float(np.median(np.diff(t)))
-    start = [t[np.argmax(y >= 0.5)] - gap / 2, max(2 * gap, t[-1] / 10)]
+    start = [t[np.argmax(y >= 0.5)] - gap / 2, max(2 * gap, t[-1] / 10), 0.99 * y.max()]
     fit = least_squares(
-        lambda p: ndtr(_TEN_TO_NINETY * (t - p[0]) / p[1]) - y,
+        lambda p: p[2] * ndtr(_TEN_TO_NINETY * (t - p[0]) / p[1]) - y,
         start,
-        bounds=([0, gap], [4 * t[-1], 20 * t[-1]]),
-        x_scale=t[-1],
+        bounds=([0, gap, 0.49], [4 * t[-1], 20 * t[-1], 1]),
+        x_scale=[t[-1], t[-1], 1],
     )
-    return Rise(*map(float, fit.x))
+    return Rise(*map(float, fit.x[:2]))
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Grokking:
 
 
 def measure_grokking(steps: ArrayLike, train: ArrayLike, test: ArrayLike) -> Grokking:
-    if np.asarray(test)[0] >= 0.5:  # both rises were over before the first evaluation
+    if np.asarray(test)[:2].max() >= 0.5:  # too few evaluations come before the rise
         return Grokking("too early to time", None, None)
     first, second = fit_rise(steps, train), fit_rise(steps, test)
     if second is None:

@@ -147,3 +147,10 @@ def helix_r2(matrix: ArrayLike, period: float = 10) -> float:
     rows = _centred(matrix)
     basis = helix_basis(len(rows), [period])
     return _share(orthonormal_span(basis - basis.mean(axis=0)), rows)
+
+
+def circular_share(matrix: ArrayLike) -> float:
+    """`fit_helix(matrix).circular` alone."""
+    rows = _centred(matrix)
+    line = np.arange(len(rows))[:, None] - (len(rows) - 1) / 2
+    return helix_r2(rows) - _share(orthonormal_span(line), rows)

@@ -104,7 +104,7 @@ def _generalisation_gap(run: Outcome) -> float:
 def _helix_in_the_jump(runs: Seed) -> float | None:
     shares = []
     for run in (runs[arm] for arm in _SPLITTING):
-        steps, r2 = [0, *run.curves["step"]], [run.helix["chance"], *run.curves["helix_r2"]]
+        steps, r2 = run.curves["step"], run.curves["circular"]  # the line comes long before
         if (rise := run.grokking.test) and r2[-1] > r2[0]:
             before, after = np.interp(rise.midpoint + rise.duration * np.r_[-0.5, 0.5], steps, r2)
             shares.append((after - before) / (r2[-1] - r2[0]))
@@ -151,7 +151,7 @@ CLAIMS = [
           "training less test accuracy, less 10; points",
           lambda runs: _mean(runs, _SAME_DIGIT, _generalisation_gap)),
     Claim("cells", "The helix forms when accuracy jumps",
-          "share of r2's growth inside the 10% to 90% rise, less 50; points", _helix_in_the_jump),
+          "share of the circle's growth inside the rise, less 50; points", _helix_in_the_jump),
     Claim("curriculum", "The curriculum learns sooner",
           "steps to 90%, at once less free", _sooner),
     Claim("curriculum", "The curriculum wins", "accuracy, free less at once; points",

@@ -17,7 +17,7 @@ _LINES = {
 }
 
 
-def _panels(runs: Runs, titles: dict[str, str], scale: str = "linear") -> "Figure":
+def _panels(runs: Runs, titles: dict[str, str]) -> "Figure":
     columns = min(len(titles), 5 if len(titles) > 6 else 3)
     rows = -(-len(titles) // columns)
     figure = new_figure(max(6, 2.6 * columns), 1.3 + 2.1 * rows)
@@ -29,7 +29,7 @@ def _panels(runs: Runs, titles: dict[str, str], scale: str = "linear") -> "Figur
                 axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
         if runs[arm] and (change := runs[arm][0].run._plan.phase_change):
             axes.axvline(change, color="grey", linewidth=1)
-        axes.set(title=title, ylim=(-0.02, 1.02), xscale=scale)
+        axes.set(title=title, ylim=(-0.02, 1.02))
         axes.grid(alpha=0.25)
     for axes in panels.flat[len(titles) :]:
         axes.remove()
@@ -49,7 +49,7 @@ def study_figures(study: str, runs: Runs) -> dict[str, "Figure"]:
         "curriculum": {BASELINE: "at once", "frozen": "frozen", "free": "free"},
         "tokens": {BASELINE: "L2R", "r2l": "R2L"},
     }.get(study, {arm: arm for arm in arms})
-    figures = {study: _panels(runs, titles, "log" if study == "grokking" else "linear")}
+    figures = {study: _panels(runs, titles)}
     if study == "depth" and runs["64x16"]:  # the paper's Figure 2
         history = runs["64x16"][0].run.history
         figures["depth-cells"] = accuracy_figure(history, 0, "width 64, 16 layers, first seed")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from grokadd.analysis.grokking import Grokking, first_step_at, measure_grokking
+from grokadd.analysis.helix_fit import circular_share
 from grokadd.problems import Task, in_cells, split_problems
 from grokadd.stored_run import Run, learning_curves, load_run
 from grokadd.studies.design import Design
@@ -52,7 +53,8 @@ class Outcome:
     def curves(self) -> dict[str, list[float]]:
         """On the cells that it was trained on."""
         helix = [row["helix_r2"] for row in self.run.history]
-        return learning_curves(self.run, self.cells) | {"helix_r2": helix}
+        circle = [circular_share(self.run.embeddings(row["step"])) for row in self.run.history]
+        return learning_curves(self.run, self.cells) | {"helix_r2": helix, "circular": circle}
 
     @cached_property
     def grokking(self) -> Grokking:

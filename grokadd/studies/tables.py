@@ -18,7 +18,7 @@ Value = Callable[[Outcome], float | None]
 _NAMES = {BASELINE: "at once"}
 _ABLATION = ("variance", "removed", "kept")
 _HELIX = ["r2", "r2_paper", "importance"]
-_LEARNING = ["learning", "test at 50%, step", "delay, steps", "delay, epochs", "sharpness"]
+_LEARNING = ["learning", "test midpoint, step", "delay, steps", "delay, epochs", "sharpness"]
 
 
 def spread(mean: float | None, half: float | None, digits: int) -> str:
