@@ -152,5 +152,5 @@ def helix_r2(matrix: ArrayLike, period: float = 10) -> float:
 def circular_share(matrix: ArrayLike) -> float:
     """`fit_helix(matrix).circular` alone."""
     rows = _centred(matrix)
-    line = np.arange(len(rows))[:, None] - (len(rows) - 1) / 2
+    line = np.linspace(-1, 1, len(rows), dtype=np.float64)[:, None]
     return helix_r2(rows) - _share(orthonormal_span(line), rows)
