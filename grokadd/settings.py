@@ -169,6 +169,11 @@ def plan_from_config(config: dict[str, Any], changes: dict[str, Any] | None = No
     return resolve(values | changes, None if stored is None else build(Recipe, stored))
 
 
+def refuse_other_plan(folder: Path, earlier: Plan, plan: Plan) -> None:
+    refuse_changes(folder, asdict(earlier.settings), asdict(plan.settings))
+    refuse_changes(folder, asdict(earlier.recipe), asdict(plan.recipe))
+
+
 def plan_for(folder: Path, values: dict[str, Any], config: Path | None) -> Plan:
     """The plan to follow in `folder`: a new one, or the stored one if the settings agree."""
     plan = plan_from_config(read_config(config, KIND), values) if config else resolve(values)
@@ -177,6 +182,5 @@ def plan_for(folder: Path, values: dict[str, Any], config: Path | None) -> Plan:
     earlier = plan_from_config(stored)
     if config is None and plan.settings.recipe == earlier.settings.recipe:
         plan = resolve(values, earlier.base)
-    refuse_changes(folder, asdict(earlier.settings), asdict(plan.settings))
-    refuse_changes(folder, asdict(earlier.recipe), asdict(plan.recipe))
+    refuse_other_plan(folder, earlier, plan)
     return earlier

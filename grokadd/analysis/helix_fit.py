@@ -110,6 +110,11 @@ def helix_basis(count: int, periods: Sequence[float]) -> Floats:
     return np.column_stack([a / count, np.sin(angles), np.cos(angles)])
 
 
+def _linear_share(rows: Floats) -> float:
+    line = helix_basis(len(rows), [])
+    return _share(orthonormal_span(line - line.mean()), rows)
+
+
 def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     """Fit a helix to a matrix whose row a is the embedding of the number a."""
     periods, rows = checked_periods(periods), _centred(matrix)
@@ -120,10 +125,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
         )
     basis = helix_basis(len(rows), periods)
     span = orthonormal_span(basis - basis.mean(axis=0))
-    r2, linear = (
-        _share(span, rows),
-        _share(orthonormal_span(basis[:, :1] - basis[:, :1].mean()), rows),
-    )
+    r2, linear = _share(span, rows), _linear_share(rows)
     digits = np.eye(10)[np.arange(len(rows)) % 10]
     rng = np.random.default_rng(0)
     compact = np.linalg.qr(rows.T).R.T  # the same inner products, in few columns
@@ -152,5 +154,4 @@ def helix_r2(matrix: ArrayLike, period: float = 10) -> float:
 def circular_share(matrix: ArrayLike) -> float:
     """`fit_helix(matrix).circular` alone."""
     rows = _centred(matrix)
-    line = np.linspace(-1, 1, len(rows), dtype=np.float64)[:, None]
-    return helix_r2(rows) - _share(orthonormal_span(line), rows)
+    return helix_r2(rows) - _linear_share(rows)

@@ -3,18 +3,17 @@
 import json
 import logging
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from grokadd.estimate import estimate_cost
 from grokadd.experiment import run_in_folder
-from grokadd.settings import KIND, Plan, plan_from_config
+from grokadd.settings import KIND, Plan, plan_from_config, refuse_other_plan
 from grokadd.studies.design import Design
 from grokadd.studies.report import write_report
 from smoothrate._runkit.device import resolve_device
-from smoothrate._runkit.folder import CONFIG, RESULT, claim, refuse_changes, stored_config
+from smoothrate._runkit.folder import CONFIG, RESULT, claim, stored_config
 from smoothrate._runkit.jobs import Failure, Resources, run_jobs
 from smoothrate._runkit.presentation import duration, progress_bar
 from smoothrate._runkit.storage import write_atomic, write_json
@@ -28,9 +27,7 @@ def _pending(design: Design) -> list[Job]:
     jobs = []
     for key, plan in design.plans().items():
         if (stored := stored_config(folder := design.run_folder(*key), KIND)) is not None:
-            earlier = plan_from_config(stored)
-            refuse_changes(folder, asdict(earlier.settings), asdict(plan.settings))
-            refuse_changes(folder, asdict(earlier.recipe), asdict(plan.recipe))
+            refuse_other_plan(folder, plan_from_config(stored), plan)
         if not (folder / RESULT).exists():
             jobs.append((folder, plan))
     return jobs
