@@ -23,7 +23,7 @@ from smoothrate._runkit.presentation import duration, progress_bar
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json
-from smoothrate.estimators.rule import TrainingRule, stored_rule
+from smoothrate.estimators.rule import TrainingRule, amended, stored_rule
 from smoothrate.estimators.task import Task
 from smoothrate.floor import terms_within
 from smoothrate.plan import MAX_REPEATS, space_of
@@ -103,7 +103,8 @@ def plan_for(folder: Path, config: dict[str, Any], flags: dict[str, Any]) -> App
         raise InputError(f"{folder} holds another study, not {PRESET}; give another --out")
     earlier = _resolve(stored)
     kept = {name: value for name, value in stored.items() if name not in _FLAGS}
-    asked = _resolve(kept | config | flags)
+    rule = amended(TrainingRule(**earlier.rule), config.get("rule", {}))
+    asked = _resolve(kept | config | flags | {"rule": rule})
     free = ["repeats"] if asked.repeats >= earlier.repeats else []
     refuse_changes(folder, asdict(earlier), asdict(asked), free)
     return asked

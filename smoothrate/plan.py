@@ -18,7 +18,7 @@ from smoothrate._runkit.checks import (
 from smoothrate._runkit.folder import refuse_changes, stored_config
 from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
-from smoothrate.estimators.rule import TrainingRule, is_whole, stored_rule
+from smoothrate.estimators.rule import TrainingRule, amended, stored_rule
 from smoothrate.floor import CUT_SHARE, cut_energy, risk_floor, terms_needed
 from smoothrate.piecewise import Piecewise
 from smoothrate.power_law import MIN_SIZES
@@ -181,11 +181,9 @@ def plan_for(folder: Path, values: dict[str, Any]) -> Plan:
     if "preset" in stored:
         raise InputError(f"{folder} holds the preset {stored.get('preset')}; give another --out")
     earlier = resolve(stored)
-    kept = {name: stored[name] for name in ("truncation", "rule", "test_points") if name in stored}
+    kept = {name: stored[name] for name in ("truncation", "test_points") if name in stored}
     given = {name: value for name, value in values.items() if value is not None}
-    if not is_whole(given.get("rule")):  # a preset's few constants yield to the stored ones
-        given.pop("rule", None)
-    asked = resolve(kept | given)
+    asked = resolve(kept | given | {"rule": amended(earlier.rule, given.get("rule", {}))})
     old, new = earlier.settings, asked.settings
     grows = {
         "sizes": set(old.sizes) <= set(new.sizes),

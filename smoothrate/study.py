@@ -65,7 +65,12 @@ def compose(folder: Path, preset: str | None, config: Path | None, flags: Values
     """Flags on top of a preset or a config file."""
     if config is None:
         check_choice("preset", preset := preset or "default", PRESETS)
-        parts = PARTS.get(preset) or {"": QUICK if preset == "quick" else {}}
+        named = PARTS.get(preset) or {"": QUICK if preset == "quick" else {}}
+        # A release may retune a preset's constants; a part that has begun keeps its own.
+        parts = {
+            name: values | {"rule": {}} if (folder / name / CONFIG).exists() else values
+            for name, values in named.items()
+        }
     elif "parts" in (stored := read_config(config, KIND)):
         check_choice("the config's preset", preset := stored.get("preset"), PARTS)
         parts = stored["parts"]

@@ -247,4 +247,6 @@ def test_the_preset_compares_rivals_and_shows_the_heads(tmp_path, monkeypatch, c
     assert f"| {theirs['risk'] / ours['risk']:.1f} " in capsys.readouterr().out
     assert ours["attention"][0][0] > 0.95
     assert all((tmp_path / f"{name}.pdf").exists() for name in ("piecewise", "attention"))
-    assert call("smoothrate.rate_experiment", *flags) == 0  # its own rule does not conflict
+    parts["mlp-65"]["rule"] = {"loop_steps": 2}  # as if a release had retuned the preset
+    assert call("smoothrate.rate_experiment", *flags) == 0
+    assert strict_json(tmp_path / "mlp-65/config.json")["rule"]["loop_steps"] == 1

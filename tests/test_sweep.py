@@ -129,6 +129,16 @@ def test_extension_fits_only_what_is_new(tmp_path, caplog):
     assert [point["fits"] for point in result["knn"].points] == [3] * 4
 
 
+def test_another_rule_is_refused_by_the_name_of_its_constant(tmp_path):
+    measure(["ridge"], out=tmp_path, rule={"steps": 50, "width": 8})
+    before = stamps(tmp_path)
+    with pytest.raises(ValueError, match=r"\(rule\.steps is 50 there, not 60\)"):
+        measure(["ridge"], out=tmp_path, rule={"steps": 60})
+    for same in ({"rule": {"steps": 50}}, {}):
+        measure(["ridge"], out=tmp_path, **same)
+    assert stamps(tmp_path) == before
+
+
 def test_other_settings_are_refused_and_a_finished_folder_only_reports(unbroken, tmp_path, capsys):
     folder = shutil.copytree(unbroken, tmp_path / "copy")
     before = stamps(folder)

@@ -44,16 +44,21 @@ def refuse_changes(
     folder: Path, stored: dict[str, Any], asked: dict[str, Any], free: Collection[str] = ()
 ) -> None:
     """Refuse settings that differ from the stored ones, but for the `free` ones."""
-    changes = [
-        f"{name} is {stored.get(name)!r} there, not {value!r}"
-        for name, value in asked.items()
-        if name not in free and _as_json(value) != _as_json(stored.get(name))
-    ]
-    if changes:
+    fixed = {name: value for name, value in asked.items() if name not in free}
+    if changes := list(_changes(stored, fixed)):
         raise InputError(
             f"{folder} holds a run with other settings ({'; '.join(changes)}); "
             "repeat its settings or give another --out"
         )
+
+
+def _changes(stored: dict[str, Any], asked: dict[str, Any]) -> Iterator[str]:
+    for name, value in asked.items():
+        held = stored.get(name)
+        if isinstance(value, dict) and isinstance(held, dict) and value.keys() == held.keys():
+            yield from (f"{name}.{change}" for change in _changes(held, value))
+        elif _as_json(value) != _as_json(held):
+            yield f"{name} is {held!r} there, not {value!r}"
 
 
 def _as_json(value: object) -> object:

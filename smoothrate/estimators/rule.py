@@ -6,7 +6,7 @@ tuned for low risk, never for slope, on targets that no reported run uses.
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeGuard
 
 from smoothrate._runkit.checks import check_integer, check_real
@@ -107,13 +107,20 @@ class TrainingRule:
         return max(100, self._grown(self.loop_steps, information))
 
 
-def is_whole(values: object) -> TypeGuard[dict[str, Any]]:
+def _is_whole(values: object) -> TypeGuard[dict[str, Any]]:
     """Whether these are all of a stored rule's constants, and not just changes to today's."""
     return isinstance(values, dict) and "max_heads" in values
 
 
 def stored_rule(values: object) -> TrainingRule:
     """A rule from a config. One that was stored before `ripening` existed goes on without it."""
-    if is_whole(values):
+    if _is_whole(values):
         values = {"ripening": 0.0} | values
     return build(TrainingRule, values)
+
+
+def amended(earlier: TrainingRule, values: object) -> object:
+    """What a config asks of a folder: constants that it leaves out keep their stored values."""
+    if isinstance(values, dict) and not _is_whole(values):
+        return asdict(earlier) | values
+    return values
