@@ -39,7 +39,7 @@ def _spline_fit(n: int, steps: int, device: str) -> Callable[[], object]:
     z = np.random.default_rng(0).random((n, _HEADS), np.float32)
     schedule = Schedule(
         modes=matern_modes(1.0, 0.3, _MODES, _KNOTS), width=_WIDTH, steps=steps, batch=_BATCH,
-        rate=0.02, penalty=1e-4, bend=0.6, head_power=1.0, band_power=0.3,
+        rate=0.02, penalty=1e-4, bend=0.6, head_power=1.0, band_power=0.3, pooling=0, remember=True,
     )  # fmt: skip
     return partial(
         train_spline, z, np.sin(6 * z[:, 0]), schedule, 0, None if device == "cpu" else device

@@ -29,7 +29,7 @@ def _dimension() -> dict[str, Values]:
     def part(radius: int, channels: int, outputs: int = 1) -> Values:
         shape = {"radius": radius, "channels": channels, "outputs": outputs}
         estimators = rivals if outputs == 1 else rivals[:2]
-        common = {"a": (1.0,), "permute_channels": True, "sizes": sizes, "repeats": 20}
+        common = {"a": (1.0,), "permute_channels": True, "sizes": sizes, "repeats": 40}
         return common | shape | {"estimators": estimators}
 
     return {

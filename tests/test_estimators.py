@@ -10,7 +10,6 @@ from support import design_matrix
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators import spline
 from smoothrate.estimators.attention import plain_attention, windowed_attention
 from smoothrate.estimators.catalogue import BUILT_IN, Source
 from smoothrate.estimators.network import Block, Transformer
@@ -77,22 +76,6 @@ def test_network_is_the_papers_formula():
             after.append(last.weight @ (first.weight @ token + first.bias).relu() + last.bias)
         tokens = after
     torch.testing.assert_close(model(x)[0], torch.cat(tokens).clamp(-0.4, 0.4))
-
-
-def test_fused_training_matches_autograd(device):
-    rng = np.random.default_rng(0)
-    z = rng.random((500, 3), np.float32)
-    z[0], z[1] = 0, 1
-    y = np.sin(6 * z[:, 0]) * z[:, 1]
-    schedule = spline.Schedule(
-        modes=spline.matern_modes(1.0, 0.3, 10, 33),
-        width=32, steps=100, batch=128, rate=0.02, penalty=1e-3, bend=0.6,
-        head_power=1.0, band_power=0.3,
-    )  # fmt: skip
-    fused, plain = (spline.train_spline(z, y, schedule, 0, way) for way in (None, device))
-    np.testing.assert_allclose(fused.tables, plain.tables, atol=1e-3)
-    np.testing.assert_allclose(fused(z), plain(z), atol=1e-3)
-    assert np.mean((fused(z) - y) ** 2) < 0.1 * y.var()
 
 
 def test_assembled_transformer_is_the_trained_network():

@@ -68,6 +68,7 @@ def test_a_newer_format_is_refused(stored, load, folder, file):
 def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
     rule = sr.load_result(stored / "sweep")._plan.rule
     assert (rule.maturity(2**20, 1), rule.prior(1, 2.5)) == (0, (1, rule.length_scale))
+    assert (rule.pooling, rule.remember_gradients) == (0, False)
     assert (TrainingRule().maturity(2**20, 1), TrainingRule().prior(1, 2.5)[0]) == (1, 2.5)
 
 

@@ -9,11 +9,12 @@ import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeGuard
 
-from smoothrate._runkit.checks import check_integer, check_real
+from smoothrate._runkit.checks import check_flag, check_integer, check_real
 from smoothrate._runkit.settings import build
 
 _REFERENCE = 4096  # the constants are the values at this many observations
 _MAX_STEPS = 100_000
+_BEFORE_THEY_EXISTED = {"ripening": 0.0, "pooling": 0.0, "remember_gradients": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,11 @@ class TrainingRule:
     penalty_growth: float = 0.15
     length_scale: float = 0.3
     bend: float = 0.6
-    head_power: float = 1.0  # how hard weak heads are penalised
-    band_power: float = 0.3  # and weak octaves of modes
+    head_power: float = 1.1  # how hard weak heads are penalised
+    band_power: float = 0.42  # and weak octaves of modes
+    pooling: float = 1.0  # or shapes that no head uses, once the smallest a reaches `pooled_from`
+    pooled_from: float = 2.0
+    remember_gradients: bool = True
     max_softening: float = 2.0
     max_heads: int = 12
     # As the attainable risk falls, the constants above move by these factors: see `maturity`.
@@ -39,8 +43,8 @@ class TrainingRule:
     late_rate: float = 0.45
     late_penalty: float = 0.35
     late_bend: float = 1.6
-    late_head_power: float = 1.3
-    late_band_power: float = 1.6
+    late_head_power: float = 1.2
+    late_band_power: float = 1.15
     # Its attention scores, on piecewise targets.
     score_steps: float = 300
     score_rate: float = 0.012
@@ -56,8 +60,10 @@ class TrainingRule:
         for field in fields(self):
             if field.type is int:
                 check_integer(field.name, getattr(self, field.name), 1, 4096)
+            elif field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
             else:
-                strict = field.name != "ripening"
+                strict = field.name not in _BEFORE_THEY_EXISTED
                 check_real(field.name, getattr(self, field.name), 0, 1e6, strict=strict)
 
     def _grown(self, value: float, size: float) -> int:
@@ -113,9 +119,9 @@ def _is_whole(values: object) -> TypeGuard[dict[str, Any]]:
 
 
 def stored_rule(values: object) -> TrainingRule:
-    """A rule from a config. One that was stored before `ripening` existed goes on without it."""
+    """A rule from a config. One that was stored before a feature existed goes on without it."""
     if _is_whole(values):
-        values = {"ripening": 0.0} | values
+        values = _BEFORE_THEY_EXISTED | values
     return build(TrainingRule, values)
 
 

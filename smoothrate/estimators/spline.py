@@ -9,23 +9,27 @@ knot and head, so every g_h is a vector of piecewise-linear functions and costs 
   smoothness penalty. The kernel is not periodic, and knows nothing of the target's basis.
 - The penalty on each head, and on each octave of its modes, is reweighted by its norm, as in the
   group lasso. That silences idle heads and adapts to coordinates smoother than a†.
+- Where every coordinate is smooth, the heads also pool what they learn: shapes that any of them
+  uses become cheap for all. A weak term then pays for a few shapes, not for every mode.
+- Each batch's last gradient is remembered, and cancels most of its noise (SAGA: Defazio, Bach and
+  Lacoste-Julien, 2014). At large n that does the work of a batch four times the size.
 - Adam, a rate that falls to zero, and an average of late weights. The penalty does the work of
   early stopping, whose choice on a held-out part is noisy enough to raise the risk by half.
 
 `weights` is one matrix (heads · modes + 3, width): the modes' rows, then b, v, and c in column 0.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from scipy.special import gamma, kv
 
 from smoothrate._runkit.simd import lanes
 from smoothrate.estimators import spline_kernels
-from smoothrate.estimators.spline_kernels import BETAS, EPSILON, Singles
+from smoothrate.estimators.spline_kernels import Singles
+from smoothrate.estimators.spline_steps import FusedSteps, Problem, Stage, TorchSteps
 from smoothrate.estimators.task import Diverged
 from smoothrate.spaces import Floats
 
@@ -34,6 +38,9 @@ _WARMUP = 20
 _AVERAGED_SHARE = 0.1
 _BIAS_PENALTY = 0.2
 _IDLE_SHARE = 0.01  # a head's penalty is at most 1/this times the strongest head's
+_UNUSED_SHAPE = 0.1  # and a pooled shape's, 1/this times the commonest shape's
+_MIN_EPOCHS = 4  # with fewer, remembered gradients are too stale to help
+_MAX_REMEMBERED = 2**25  # numbers
 
 
 @cache
@@ -62,6 +69,8 @@ class Schedule:
     bend: float
     head_power: float
     band_power: float
+    pooling: float
+    remember: bool
 
 
 @dataclass(frozen=True)
@@ -75,65 +84,6 @@ class SplineNetwork:
     def __call__(self, z: Singles) -> Floats:
         parts = (self.tables, self.bias, self.readout, np.float32(self.bend), lanes(len(self.bias)))
         return spline_kernels.predict(z, *parts) + self.constant
-
-
-class FusedSteps:
-    """Whole runs of steps in one kernel call."""
-
-    def __init__(
-        self, weights: Singles, modes: Singles, z: Singles, y: Singles, bend: float
-    ) -> None:
-        self._state = np.stack([weights, weights, 0 * weights, 0 * weights])
-        self._data, self._unit = (modes, z, y), (np.float32(bend), lanes(weights.shape[1]))
-
-    def run(
-        self, rows: NDArray[np.int32], rates: Floats, penalty: Singles, taken: int, blend: float
-    ) -> Singles:
-        """Take a step for each batch of `rows`, after `taken` earlier ones; returns the average."""
-        schedule = (rows, rates, penalty, taken, blend)
-        spline_kernels.run_steps(self._state, *self._data, *schedule, *self._unit)
-        return self._state[1]
-
-
-class TorchSteps:
-    """The same steps by autograd: the reference, and the path on a GPU."""
-
-    def __init__(
-        self, weights: Singles, modes: Singles, z: Singles, y: Singles, bend: float, device: str
-    ) -> None:
-        self.bend = bend
-        self.weights = torch.tensor(weights, device=device, requires_grad=True)
-        self.average = self.weights.detach().clone()
-        self.modes, self.y = (torch.as_tensor(part, device=device) for part in (modes, y))
-        place = torch.as_tensor(z, device=device) * (len(modes) - 1)
-        knot = place.long().clamp(max=len(modes) - 2)
-        self.shares = torch.stack([1 - (place - knot), place - knot], dim=2).flatten(1)
-        knot += len(modes) * torch.arange(z.shape[1], device=device)
-        self.knots = torch.stack([knot, knot + 1], dim=2).flatten(1)
-        self.adam = torch.optim.Adam([self.weights], betas=BETAS, eps=EPSILON, fused=True)
-
-    def _loss(self, rows: torch.Tensor) -> torch.Tensor:
-        by_mode, bias, readout, constant = self.weights.split([len(self.weights) - 3, 1, 1, 1])
-        tables = (self.modes @ by_mode.unflatten(0, (-1, self.modes.shape[1]))).flatten(0, 1)
-        corners = tables.index_select(0, self.knots[rows].flatten()).unflatten(0, (len(rows), -1))
-        summed = (self.shares[rows, :, None] * corners).sum(1) + bias
-        upper, lower = (summed + self.bend).relu(), (summed - self.bend).relu()
-        hidden = (upper.square() - lower.square()) / (4 * self.bend)
-        return (hidden @ readout[0] + constant[0, 0] - self.y[rows]).square().mean() / 2
-
-    def run(
-        self, rows: NDArray[np.int32], rates: Floats, penalty: Singles, taken: int, blend: float
-    ) -> Singles:
-        device = self.weights.device
-        batches = torch.as_tensor(rows, device=device).long()
-        decay = torch.as_tensor(penalty, device=device)[:, None]
-        for step, (batch, rate) in enumerate(zip(batches, rates.tolist(), strict=True), taken + 1):
-            (gradient,) = torch.autograd.grad(self._loss(batch), self.weights)
-            self.weights.grad = gradient.addcmul_(decay, self.weights.detach())
-            self.adam.param_groups[0]["lr"] = rate
-            self.adam.step()
-            self.average.lerp_(self.weights.detach(), max(blend, 1 / step))
-        return self.average.cpu().numpy()
 
 
 def _initial_weights(heads: int, modes: int, width: int, rng: np.random.Generator) -> Singles:
@@ -154,38 +104,58 @@ def _reweighted(energy: Singles, schedule: Schedule) -> Floats:
     return (by_head * weakness(energy @ (alike / alike.sum(axis=0))) ** schedule.band_power).ravel()
 
 
+def _pooled(by_head: Singles, power: float) -> Singles:
+    """A penalty (modes, modes) that is light on the shapes in use in (heads, modes, width)."""
+    weights = by_head.astype(np.float64)
+    # Each head counts by its norm, not its energy, or the strongest would decide alone.
+    norms = np.sqrt((weights**2).sum(axis=(1, 2), keepdims=True)) + 1e-12
+    energy, shapes = np.linalg.eigh((weights @ weights.swapaxes(1, 2) / norms).sum(axis=0))
+    use = energy.clip(0) / max(energy[-1], 1e-30)
+    return ((shapes * (use + _UNUSED_SHAPE**2) ** (-power / 2)) @ shapes.T).astype(np.float32)
+
+
+def _slot_count(rows: int, schedule: Schedule, weights: int) -> int:
+    """Into how many fixed batches the sample is cut, to remember their gradients; 1 for none."""
+    slots = round(rows / schedule.batch)
+    useful = slots * _MIN_EPOCHS <= schedule.steps and slots * weights <= _MAX_REMEMBERED
+    return max(slots, 1) if schedule.remember and useful else 1
+
+
 def train_spline(
     z: Singles, y: Singles, schedule: Schedule, seed: int, torch_device: str | None = None
 ) -> SplineNetwork:
     """Fit z (m, heads) in [0, 1] to y (m,): by the fused kernel, or by torch on `torch_device`."""
-    rng, modes, heads = np.random.default_rng(seed), schedule.modes, z.shape[1]
-    start = (
-        _initial_weights(heads, modes.shape[1], schedule.width, rng),
-        modes,
-        z,
-        y,
-        schedule.bend,
-    )
+    rng, modes, (rows, heads) = np.random.default_rng(seed), schedule.modes, z.shape
+    weights = _initial_weights(heads, modes.shape[1], schedule.width, rng)
+    slots = _slot_count(rows, schedule, weights.size)
+    batch = schedule.batch if slots == 1 else math.ceil(rows / slots)
+    order = np.resize(rng.permutation(rows), rows + batch)  # the last batch wraps around
+    start = (weights, Problem(modes, z[order], y[order], batch, np.float32(schedule.bend)), slots)
     steps = FusedSteps(*start) if torch_device is None else TorchSteps(*start, torch_device)
     counts = np.arange(schedule.steps)
     rates = schedule.rate * np.minimum((counts + 1) / _WARMUP, 1) * (1 - counts / schedule.steps)
-    order = rng.permutation(len(y)).astype(np.int32)
-    by_mode = np.ones(heads * modes.shape[1])
+    by_mode, coupling = np.ones(heads * modes.shape[1]), np.zeros((0, 0), np.float32)
     for index, stage in enumerate(np.array_split(counts, min(_STAGES, schedule.steps))):
-        # A batch is a window on the shuffled sample; a random start keeps epochs from repeating.
-        first = rng.integers(len(y))
-        rows = order.take(np.arange(first, first + len(stage) * schedule.batch), mode="wrap")
-        shares = np.r_[by_mode, _BIAS_PENALTY, 1, 0]
-        penalty = (schedule.penalty * shares).astype(np.float32)
-        blend = 1 / (_AVERAGED_SHARE * (stage[-1] + 1))
-        weights = steps.run(
-            rows.reshape(len(stage), -1), rates[stage], penalty, stage[0], min(blend, 1)
-        )
+        if slots > 1:  # drawn independently, for SAGA diverges on batches taken in turn
+            drawn = rng.integers(slots, size=len(stage))
+            starts = drawn * batch % rows
+        else:  # a random start keeps epochs from repeating
+            drawn = np.zeros(len(stage), np.int64)
+            starts = (rng.integers(rows) + batch * np.arange(len(stage))) % rows
+        penalty = (schedule.penalty * np.r_[by_mode, _BIAS_PENALTY, 1, 0]).astype(np.float32)
+        blend = min(1 / (_AVERAGED_SHARE * (stage[-1] + 1)), 1.0)
+        weights = steps.run(Stage(starts, drawn, rates[stage], penalty, coupling, stage[0], blend))
         if not np.isfinite(weights).all():
             raise Diverged(f"the weights were not finite after step {stage[-1] + 1}")
+        by_head = weights[:-3].reshape(heads, -1, schedule.width)
         if index > 0:
-            by_mode = _reweighted((weights[:-3] ** 2).sum(axis=1).reshape(heads, -1), schedule)
-    tables = modes @ weights[:-3].reshape(heads, -1, schedule.width)
+            by_mode = _reweighted((by_head**2).sum(axis=2), schedule)
+            if schedule.pooling:
+                coupling = _pooled(by_head, schedule.pooling)
     return SplineNetwork(
-        tables, weights[-3].copy(), weights[-2].copy(), float(weights[-1, 0]), schedule.bend
+        modes @ by_head,
+        weights[-3].copy(),
+        weights[-2].copy(),
+        float(weights[-1, 0]),
+        schedule.bend,
     )

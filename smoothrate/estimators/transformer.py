@@ -48,16 +48,22 @@ class SearchedTransformer:
                 break
         soft, late = rule.softening(task.a_dagger), self._maturity
         hard = late * max(0, 2 - soft)  # softening goes the same way, and takes its place
-        prior = rule.prior(task.a_dagger, task._roughest or task.a_dagger)
+        roughest = task._roughest or task.a_dagger
+        prior = rule.prior(task.a_dagger, roughest)
+        pooling = rule.pooling if roughest >= rule.pooled_from else 0.0
+        split = 2 if pooling else 1  # shapes settle slowly: more steps, of the same cost in all
+        band_power = 0.0 if pooling else rule.band_power * rule.late_band_power**hard
         return Schedule(
             modes=matern_modes(*prior, min(count, knots - 1), knots),
             width=width,
-            steps=rule.step_count(task._information),
-            batch=rule.batch_size(task.n * task.outputs),
+            steps=rule.step_count(task._information) * split,
+            batch=max(1, rule.batch_size(task.n * task.outputs) // split),
             rate=rule.rate * rule.late_rate**late,
             bend=rule.bend * soft**0.75 * rule.late_bend**hard,
             head_power=rule.head_power * rule.late_head_power**hard,
-            band_power=rule.band_power * rule.late_band_power**hard,
+            band_power=band_power,
+            pooling=pooling,
+            remember=rule.remember_gradients,
             penalty=rule.weight_penalty(task._information) / soft**0.5 * rule.late_penalty**hard,
         )
 
