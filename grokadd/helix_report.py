@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from grokadd.figures import helix_figure
-from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.presentation import literal, save_figure, table, write_csv
+from smoothrate._runkit.storage import writing_to
 
 _MEANINGS = {
     "r2": "share of the variance on the helix",
@@ -64,11 +64,6 @@ def write_files(folder: Path, matrix: Any, helix: dict[str, Any], title: str) ->
     periods = helix["periods"]
     figure = helix_figure(matrix, literal(title), 10 if 10 in periods else max(periods))
     rows = ([k / len(matrix), len(matrix) / k, p] for k, p in enumerate(helix["spectrum"], 1))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with writing_to(folder):
         save_figure(figure, folder / "helix-fit")
         write_csv(folder / "spectrum.csv", ["frequency", "period", "power"], rows)
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {folder} ({error.strerror}); give another --out"
-        ) from None

@@ -173,14 +173,14 @@ def run_approximation(folder: Path, plan: Approximation, resources: Resources) -
         plan_for(folder, asdict(plan), {})  # another process may have come between
         write_json(folder / CONFIG, {"kind": KIND, "preset": PRESET, **asdict(plan)})
         (folder / "networks").mkdir(exist_ok=True)
-        records, clock, last = _records(folder, plan), Stopwatch(), 0.0
+        records, clock = _records(folder, plan), Stopwatch()
         if pending := [job for job in plan.jobs() if job not in records]:
             (folder / RESULT).unlink(missing_ok=True)
         outcomes = run_jobs(partial(_measure, plan), pending, resources)
         with progress_bar("building", len(pending), 0, True) as bar, closing(outcomes):
             for job, outcome in outcomes:
                 found = {"reason": outcome.reason} if isinstance(outcome, Failure) else outcome
-                records[job], last = found | {"wall_seconds": clock.seconds - last}, clock.seconds
+                records[job] = found | {"wall_seconds": clock.lap()}
                 write_json(_path(folder, job), records[job])
                 bar.update()
         return write_report(folder, plan, records)

@@ -10,7 +10,7 @@ from tyro.conf import Positional
 from smoothrate._runkit.checks import InputError, check_choice
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.presentation import curve_style, literal, new_figure, save_figure, table
-from smoothrate._runkit.storage import to_json
+from smoothrate._runkit.storage import to_json, writing_to
 from smoothrate.curve_table import Columns, Series, read_curves
 
 if TYPE_CHECKING:
@@ -66,13 +66,8 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
         axes.plot(grid, law.irreducible + law.scale * grid**-law.exponent, color=style["color"])
     axes.set(xlabel="size n", ylabel="error")
     axes.legend(title="exponent", frameon=False)
-    try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
+    with writing_to(stem.parent):
         save_figure(figure, stem)
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {stem.parent} ({error.strerror}); give another --out"
-        ) from None
 
 
 def main(flags: Flags) -> None:

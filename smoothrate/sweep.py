@@ -103,16 +103,14 @@ def run_sweeps(sweeps: list[Sweep], resources: Resources, shown: bool) -> None:
     """Fit all pending jobs on one set of workers. The caller holds the folders' locks."""
     places = {job: (sweep, key) for sweep in sweeps for job, key in sweep.prepare().items()}
     total = sum(cost_of(job.n, job.plan) for job in places)
-    clock, last, failures = Stopwatch(), 0.0, 0
+    clock, failures = Stopwatch(), 0
     outcomes = run_jobs(run_fit, list(places), resources)
     with progress_bar("fitting", total, 0, shown) as bar, closing(outcomes):
         for done, (job, outcome) in enumerate(outcomes, 1):
             sweep, key = places[job]
             if isinstance(outcome, Failure):
                 outcome = {"status": "crashed", "reason": outcome.reason}
-            # Each record carries the wall time since the one before, so restarts add up.
-            wall, last = clock.seconds - last, clock.seconds
-            extras = {"fingerprint": job.source.fingerprint, "wall_seconds": wall}
+            extras = {"fingerprint": job.source.fingerprint, "wall_seconds": clock.lap()}
             write_record(sweep.folder, key, outcome | extras)
             if outcome["status"] != "ok" and (failures := failures + 1) <= _LOGGED_FAILURES:
                 _log.warning("%s at n = %d, repeat %d: %s", *key, outcome["reason"])

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.storage import PARTIAL_SUFFIX, read_json
+from smoothrate._runkit.storage import PARTIAL_SUFFIX, read_json, writing_to
 
 CONFIG = "config.json"
 RESULT = "result.json"
@@ -69,17 +69,13 @@ def _as_json(value: object) -> object:
 def claim(folder: Path) -> Iterator[None]:
     """Create and lock the folder. The operating system drops the lock when its owner dies."""
     lock = FileLock(folder / _LOCK, timeout=_PATIENCE)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"another process is using {folder}; wait for it or give another --out"
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {folder} ({error.strerror}); give another --out"
-        ) from None
+    with writing_to(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"another process is using {folder}; wait for it or give another --out"
+            ) from None
     try:
         for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
@@ -104,10 +100,16 @@ class Stopwatch:
 
     def __init__(self, earlier: float = 0.0) -> None:
         self._start = time.perf_counter() - earlier
+        self._lapped = earlier
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._start
+
+    def lap(self) -> float:
+        """Seconds since the last lap. Records that each carry one add up over restarts."""
+        before, self._lapped = self._lapped, self.seconds
+        return self._lapped - before
 
 
 def as_path(name: str, value: object) -> Path:

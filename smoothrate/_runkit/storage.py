@@ -3,6 +3,8 @@
 import json
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,18 @@ PARTIAL_SUFFIX = ".partial"
 
 class DamagedFile(InputError):
     """A stored file that cannot be read."""
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Create the folder given as --out, and blame it if writing fails."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {folder} ({error.strerror}); give another --out"
+        ) from None
 
 
 def write_atomic(path: Path, content: bytes | str) -> None:

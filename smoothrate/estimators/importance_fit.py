@@ -72,7 +72,7 @@ def _best_start(tokens: Tensor, y: Tensor, variance: float) -> tuple[int, float,
 def fit_scores(task: Task, x: Floats, y: Floats) -> Scores:
     """x is (n, outputs + 2·radius, channels); batches are drawn from all its windows."""
     rule, device, rng = task._rule, task.device, np.random.default_rng(task.seed)
-    span, window = 2 * task.reach + 1, 2 * (task.radius - task.reach) + 1
+    span, window = 2 * task.reach + 1, task._ranked_window
     table = torch.tensor(_features(task, (np.arange(_BINS) + 0.5) / _BINS)).float().to(device)
     bins = torch.tensor((x * _BINS).clip(0, _BINS - 1).astype(np.uint8), device=device)
     windows = bins.unfold(1, 2 * task.radius + 1, 1).transpose(2, 3)

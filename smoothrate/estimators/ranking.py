@@ -55,7 +55,7 @@ class RankingTransformer(Transformer):
 
 class RankedTransformer:
     def __init__(self, task: Task) -> None:
-        self.task, self._window = task, 2 * (task.radius - task.reach) + 1
+        self.task, self._window = task, task._ranked_window
         self._ranks = min(_RANKS, self._window)
         flat = replace(task, n=task.n * task.outputs, outputs=1, radius=self._ranks // 2)
         self._search = SearchedTransformer(flat)

@@ -61,7 +61,7 @@ class MaxPool(nn.Module):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        self.span, self.window = 2 * task.reach + 1, 2 * (task.radius - task.reach) + 1
+        self.span, self.window = 2 * task.reach + 1, task._ranked_window
         width = task._rule.loop_width
         self.tokens = relu_network([self.span * task.channels, width, width])
         self.head = relu_network([width, width, width, 1])

@@ -33,6 +33,11 @@ class Task:
     def _information(self) -> float:
         return self.n * self.outputs / self.noise**2
 
+    @property
+    def _ranked_window(self) -> int:
+        """How many tokens a piecewise target sorts."""
+        return 2 * (self.radius - self.reach) + 1
+
 
 class Estimator(Protocol):
     """It may also set a dict `details` of numbers and flags, which is kept in the fit's record."""
