@@ -10,9 +10,9 @@ QUICK: Values = {"sizes": (256, 1024, 4096), "repeats": 5}
 def _smoothness() -> dict[str, Values]:
     """Six spaces in which every coordinate matters. Slopes scatter more as a† grows."""
     spaces = {
-        "0.5": ((0.5, 1.0, 1.5), (1.2, 1.5, 2.0), 30),
-        "1": ((1.0, 1.5, 2.0), (2.5, 3.0, 3.75), 100),
-        "2": ((2.0, 2.5, 3.0), (5.0, 6.0, 7.5), 250),
+        "0.5": ((0.5, 1.0, 1.5), (1.2, 1.5, 2.0), 90),
+        "1": ((1.0, 1.5, 2.0), (2.5, 3.0, 3.75), 300),
+        "2": ((2.0, 2.5, 3.0), (5.0, 6.0, 7.5), 750),
     }
     return {
         f"{kind}-{a_dagger}": {"space": kind, "a": a, "repeats": repeats}

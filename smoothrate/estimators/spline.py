@@ -39,7 +39,7 @@ _AVERAGED_SHARE = 0.1
 _BIAS_PENALTY = 0.2
 _IDLE_SHARE = 0.01  # a head's penalty is at most 1/this times the strongest head's
 _UNUSED_SHAPE = 0.1  # and a pooled shape's, 1/this times the commonest shape's
-_MIN_EPOCHS = 4  # with fewer, remembered gradients are too stale to help
+_MIN_EPOCHS = 4  # remembering pays only if each batch comes round again
 _MAX_REMEMBERED = 2**25  # numbers
 
 
