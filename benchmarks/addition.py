@@ -22,16 +22,16 @@ from benchmarks.timing import (
     show_seconds,
     watch_memory,
 )
-from grokadd.engines import open_engine
-from grokadd.evaluation import mark, score
-from grokadd.model import Transformer, build_model
-from grokadd.problems import Ids, Task, scored_span, split_problems
-from grokadd.ranks import Ranks
-from grokadd.recipes import FAST
-from grokadd.sampling import make_sampler
-from grokadd.settings import resolve
-from grokadd.tokens import MAX_LENGTH, PAD
-from grokadd.training import Trainer, model_for
+from grokadd.analysis.scoring import mark, score
+from grokadd.config.recipes import FAST
+from grokadd.config.settings import resolve
+from grokadd.models.engines import open_engine
+from grokadd.models.transformer import Transformer, build_model
+from grokadd.tasks.problems import Ids, Task, scored_span, split_problems
+from grokadd.tasks.tokens import MAX_LENGTH, PAD
+from grokadd.training.ranks import Ranks
+from grokadd.training.sampling import make_sampler
+from grokadd.training.trainer import Trainer, model_for
 from smoothrate._runkit.threads import limit_threads
 
 GOAL = 0.999

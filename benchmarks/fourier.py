@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.timing import Setup, race, require_agreement, row, seconds_of
 from smoothrate._runkit.threads import limit_threads, over_ranges
-from smoothrate.fourier import FourierBasis
-from smoothrate.spaces import (
+from smoothrate.functions.fourier import FourierBasis
+from smoothrate.functions.spaces import (
     Anisotropic,
     Floats,
     Mixed,

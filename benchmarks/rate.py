@@ -10,10 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
-from smoothrate.estimators.attention import windowed_attention
-from smoothrate.estimators.transformer import SearchedTransformer
-from smoothrate.measure import measure_rate
-from smoothrate.sweep_settings import Settings
+from smoothrate.estimators.searched.transformer import SearchedTransformer
+from smoothrate.experiments.settings import Settings
+from smoothrate.networks.attention import windowed_attention
+from smoothrate.studies.measure import measure_rate
 
 LENGTH, RADIUS, HEADS, SIZE = 4096, 8, 8, 16
 _REPEATS = 4

@@ -13,13 +13,13 @@ from benchmarks.addition import open_trainer
 from benchmarks.fourier import DEFAULT, Case
 from benchmarks.rate import attention_pass
 from benchmarks.timing import Setup, race, show_seconds
-from grokadd.fused.packing import pack
-from grokadd.problems import scored_span
-from grokadd.sampling import make_sampler
-from grokadd.tokens import VOCABULARY
+from grokadd.models.fused.packing import pack
+from grokadd.tasks.problems import scored_span
+from grokadd.tasks.tokens import VOCABULARY
+from grokadd.training.sampling import make_sampler
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators.attention import windowed_attention
-from smoothrate.estimators.spline import Schedule, matern_modes, train_spline
+from smoothrate.estimators.searched.spline import Schedule, matern_modes, train_spline
+from smoothrate.networks.attention import windowed_attention
 
 GROWTH_COLUMNS = ("ten times the", "time", "ratio", "peak MiB")
 SHARE_COLUMNS = ("training step", "time", "GFLOP/s", "of the machine's")
@@ -29,7 +29,7 @@ _COMMANDS = ("smoothrate.rate_experiment", "smoothrate.theory", "smoothrate.fit_
              "grokadd.run", "grokadd.ask", "grokadd.study", "grokadd.helix")  # fmt: skip
 _COMPILATIONS = """
 import smoothrate as sr
-from smoothrate import fourier
+from smoothrate.functions import fourier
 sr.sample_data(sr.sample_target(sr.Mixed([[1]]), 4), 9)
 print(sum(fourier._combine.stats.cache_misses.values()))
 """

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from grokadd.model import Transformer
-from grokadd.names import HEADS
-from grokadd.problems import Ids, Task, encode_prompts, operands
-from grokadd.tokens import EOS, EQUALS, PAD
+from grokadd.models.transformer import Transformer
+from grokadd.tasks.names import HEADS
+from grokadd.tasks.problems import Ids, Task, encode_prompts, operands
+from grokadd.tasks.tokens import EOS, EQUALS, PAD
 
 _STOCK_NAMES = {
     "qkv.": "self_attn.in_proj_",

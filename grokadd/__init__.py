@@ -6,19 +6,19 @@ from smoothrate._runkit.lazy import exports
 
 if TYPE_CHECKING:
     from grokadd.analysis.helix_fit import fit_helix
-    from grokadd.experiment import train
-    from grokadd.stored_run import load_run
-    from grokadd.tokens import encode_number
+    from grokadd.experiments.single_run import train
+    from grokadd.storage.run import load_run
+    from grokadd.tasks.tokens import encode_number
 
 __all__ = ["encode_number", "fit_helix", "load_run", "train"]
 
 __getattr__ = exports(
     __name__,
     {
-        "encode_number": "tokens",
+        "encode_number": "tasks.tokens",
         "fit_helix": "analysis.helix_fit",
-        "load_run": "stored_run",
-        "train": "experiment",
+        "load_run": "storage.run",
+        "train": "experiments.single_run",
     },
 )
 

@@ -23,7 +23,7 @@ class Flags:
 
 
 def main(flags: Flags) -> None:
-    from grokadd.problem_file import read_problems
+    from grokadd.readers.problem_file import read_problems
 
     lines = read_problems(flags.file) if flags.file else {}
     asked = [("", text) for text in flags.problems]
@@ -31,8 +31,8 @@ def main(flags: Flags) -> None:
     if not asked:
         raise InputError('no problem was given; add one, such as "123+45", or a --file with some')
 
-    from grokadd.questions import parse_question
-    from grokadd.stored_run import load_run
+    from grokadd.storage.run import load_run
+    from grokadd.tasks.questions import parse_question
 
     run, expected = load_run(flags.run), []
     for place, text in asked:

@@ -11,7 +11,7 @@ from smoothrate._runkit.command import run_command
 from smoothrate._runkit.storage import to_json
 
 if TYPE_CHECKING:
-    from grokadd.stored_run import Run
+    from grokadd.storage.run import Run
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Flags:
 
 
 def _open(flags: Flags) -> "tuple[Any, Run | None]":
-    from grokadd.tokens import NUMBER_TOKENS
+    from grokadd.tasks.tokens import NUMBER_TOKENS
 
     path = Path(flags.source).expanduser()
     if flags.source and path.is_dir():
-        from grokadd.stored_run import load_run
+        from grokadd.storage.run import load_run
 
         if flags.tensor is not None:
             raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
@@ -50,17 +50,17 @@ def _open(flags: Flags) -> "tuple[Any, Run | None]":
     if flags.layers or flags.patch:
         raise InputError("--layers and --patch need the model; give a run folder")
     if flags.source.startswith("hf:"):
-        from grokadd.hub import hub_embeddings
+        from grokadd.readers.hub import hub_embeddings
 
         return hub_embeddings(flags.source[3:], flags.tensor, flags.numbers or NUMBER_TOKENS), None
-    from grokadd.matrix_file import read_matrix
+    from grokadd.readers.matrix_file import read_matrix
 
     return read_matrix(path, flags.tensor, flags.numbers), None
 
 
 def main(flags: Flags) -> None:
     from grokadd.analysis.helix_fit import MAX_ROWS, checked_periods, fit_helix
-    from grokadd.helix_report import fit_table, patch_tables, peaks, write_files
+    from grokadd.reports.helix import fit_table, patch_tables, peaks, write_files
 
     periods = checked_periods(flags.periods)
     if flags.numbers is not None:

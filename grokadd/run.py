@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from grokadd.settings import Plan, Settings, plan_for
+from grokadd.config.settings import Plan, Settings, plan_for
 from smoothrate._runkit.command import given, run_command
 
 
@@ -27,7 +27,7 @@ class Flags(Settings):
 
 
 def _describe(plan: Plan, device: str, threads: int) -> str:
-    from grokadd.estimate import estimate_cost
+    from grokadd.experiments.cost import estimate_cost
     from smoothrate._runkit.presentation import duration
 
     seconds, memory = estimate_cost(plan, device, threads)
@@ -42,9 +42,9 @@ def main(flags: Flags) -> None:
     settings = given(flags, Settings)
     plan = plan_for(flags.out, settings, flags.config)  # refuses bad input before torch loads
 
-    from grokadd.experiment import checked_threads, run_in_folder
-    from grokadd.report import summary
-    from grokadd.stored_run import load_run
+    from grokadd.experiments.single_run import checked_threads, run_in_folder
+    from grokadd.reports.run import summary
+    from grokadd.storage.run import load_run
     from smoothrate._runkit.device import resolve_device
 
     if flags.dry_run:

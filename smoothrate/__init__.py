@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 from smoothrate._runkit.lazy import exports
 
 if TYPE_CHECKING:
-    from smoothrate.construction import construct_network
     from smoothrate.estimators.adapters import from_sklearn, from_torch
-    from smoothrate.measure import measure_rate
-    from smoothrate.piecewise import Piecewise
-    from smoothrate.power_law import fit_power_law
-    from smoothrate.results import load_result
-    from smoothrate.spaces import Anisotropic, Mixed
-    from smoothrate.target_file import load_target
-    from smoothrate.targets import sample_data, sample_target
+    from smoothrate.experiments.results import load_result
+    from smoothrate.functions.piecewise import Piecewise
+    from smoothrate.functions.spaces import Anisotropic, Mixed
+    from smoothrate.functions.target_file import load_target
+    from smoothrate.functions.targets import sample_data, sample_target
+    from smoothrate.networks.construction import construct_network
+    from smoothrate.rates.power_law import fit_power_law
+    from smoothrate.studies.measure import measure_rate
 
 __all__ = [
     "Anisotropic",
@@ -33,18 +33,18 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "Anisotropic": "spaces",
-        "Mixed": "spaces",
-        "Piecewise": "piecewise",
-        "construct_network": "construction",
-        "fit_power_law": "power_law",
+        "Anisotropic": "functions.spaces",
+        "Mixed": "functions.spaces",
+        "Piecewise": "functions.piecewise",
+        "construct_network": "networks.construction",
+        "fit_power_law": "rates.power_law",
         "from_sklearn": "estimators.adapters",
         "from_torch": "estimators.adapters",
-        "load_result": "results",
-        "load_target": "target_file",
-        "measure_rate": "measure",
-        "sample_data": "targets",
-        "sample_target": "targets",
+        "load_result": "experiments.results",
+        "load_target": "functions.target_file",
+        "measure_rate": "studies.measure",
+        "sample_data": "functions.targets",
+        "sample_target": "functions.targets",
     },
 )
 

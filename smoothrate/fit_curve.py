@@ -11,10 +11,10 @@ from smoothrate._runkit.checks import InputError, check_choice
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.presentation import curve_style, literal, new_figure, save_figure, table
 from smoothrate._runkit.storage import to_json, writing_to
-from smoothrate.curve_table import Columns, Series, read_curves
+from smoothrate.readers.curve_table import Columns, Series, read_curves
 
 if TYPE_CHECKING:
-    from smoothrate.power_law import PowerLaw
+    from smoothrate.rates.power_law import PowerLaw
 
 _MARKS = {"point": ".", "comma": ","}
 
@@ -71,7 +71,7 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
 
 
 def main(flags: Flags) -> None:
-    from smoothrate.power_law import fit_power_law
+    from smoothrate.rates.power_law import fit_power_law
 
     if flags.decimal is not None:
         check_choice("decimal", flags.decimal, _MARKS)

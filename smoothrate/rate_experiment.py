@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.folder import read_config
-from smoothrate.sweep_settings import KIND, Settings
+from smoothrate.experiments.settings import KIND, Settings
 
 if TYPE_CHECKING:
     from smoothrate._runkit.jobs import Resources
@@ -46,7 +46,7 @@ def _resources(flags: Flags) -> "Resources":
 
 
 def _approximation(flags: Flags, folder: Path, config: dict[str, Any]) -> str:
-    from smoothrate.approximation import describe, plan_for, run_approximation
+    from smoothrate.experiments.approximation import describe, plan_for, run_approximation
 
     if flags.refit:
         raise InputError("the preset approximation has no --refit; drop it")
@@ -55,9 +55,9 @@ def _approximation(flags: Flags, folder: Path, config: dict[str, Any]) -> str:
 
 
 def _sweeps(flags: Flags, folder: Path) -> str:
-    from smoothrate.estimate import describe
-    from smoothrate.study import compose, run_study
-    from smoothrate.sweep import Sweep, check_refit, find_sources
+    from smoothrate.experiments.cost import describe
+    from smoothrate.experiments.sweep import Sweep, check_refit, find_sources
+    from smoothrate.studies.running import compose, run_study
 
     study = compose(folder, flags.preset, flags.config, given(flags, Settings))
     plans = study.plans()

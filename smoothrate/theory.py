@@ -41,8 +41,8 @@ class Flags:
 
 
 def _predict(flags: Flags) -> Any:
-    from smoothrate.spaces import SPACES
-    from smoothrate.symbolic import predict_family, predict_finite
+    from smoothrate.functions.spaces import SPACES
+    from smoothrate.rates.symbolic import predict_family, predict_finite
 
     check_choice("space", flags.space, SPACES)
     if flags.family is None:
@@ -61,7 +61,7 @@ def _predict(flags: Flags) -> Any:
 
 
 def _facts(flags: Flags) -> dict[str, Any]:
-    from smoothrate.symbolic import balance, network_sizes, sequences_needed
+    from smoothrate.rates.symbolic import balance, network_sizes, sequences_needed
 
     check_real("noise", flags.noise, 1e-6, 1e6)
     check_integer("outputs", flags.outputs, 1, 10**9)

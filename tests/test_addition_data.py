@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import grokadd as ga
-from grokadd.names import CELLS
-from grokadd.problems import Task, cell_index, split_problems
-from grokadd.questions import parse_question
-from grokadd.sampling import ShuffledEpochs, WeightedCells
-from grokadd.tokens import BOS, EOS, EQUALS, OPERATOR, PAD, decode_number
+from grokadd.tasks.names import CELLS
+from grokadd.tasks.problems import Task, cell_index, split_problems
+from grokadd.tasks.questions import parse_question
+from grokadd.tasks.tokens import BOS, EOS, EQUALS, OPERATOR, PAD, decode_number
+from grokadd.training.sampling import ShuffledEpochs, WeightedCells
 
 SPLITS = split_problems(0)
 

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from benchmarks.stock import StockTransformer, decode_token_by_token
-from grokadd.engines import TorchEngine, open_engine
-from grokadd.evaluation import decode, mark, mean_loss
-from grokadd.fused import kernels
-from grokadd.model import build_model
-from grokadd.optimizer import Optimizer, orthogonalise
-from grokadd.problems import Task, operands
-from grokadd.recipes import FAST, PAPER
-from grokadd.tokens import EOS, PAD
-from grokadd.training import has_stalled
+from grokadd.analysis.scoring import decode, mark, mean_loss
+from grokadd.config.recipes import FAST, PAPER
+from grokadd.models.engines import TorchEngine, open_engine
+from grokadd.models.fused import kernels
+from grokadd.models.transformer import build_model
+from grokadd.tasks.problems import Task, operands
+from grokadd.tasks.tokens import EOS, PAD
+from grokadd.training.optimizer import Optimizer, orthogonalise
+from grokadd.training.trainer import has_stalled
 
 RNG = np.random.default_rng(0)
 # Neighbours and a duplicate, so that prefixes are shared; short problems, so that lengths differ.

@@ -11,8 +11,10 @@ import torch
 from support import as_flags, call, finish, run, start, strict_json, wait_until
 
 import grokadd as ga
-from grokadd import experiment, recipes, training
-from grokadd.checkpoints import latest_checkpoint
+from grokadd.config import recipes
+from grokadd.experiments import single_run as experiment
+from grokadd.storage.checkpoints import latest_checkpoint
+from grokadd.training import trainer as training
 
 COMMAND = "grokadd.run"
 # Dropout, Muon and a frozen phase: everything that a resumed run must restore.
@@ -132,7 +134,7 @@ def test_a_frozen_embedding_stays_bit_identical_and_a_free_one_moves(unbroken, t
 
 
 def test_each_phase_trains_on_its_cells_of_the_training_split(tmp_path, monkeypatch):
-    from grokadd.fused.engine import FusedEngine
+    from grokadd.models.fused.engine import FusedEngine
 
     seen, batches = [], FusedEngine.batches
     monkeypatch.setattr(FusedEngine, "batches", lambda *a: (seen.append(a[2]), batches(*a))[1])

@@ -80,7 +80,7 @@ def test_nonsense_gets_a_short_refusal(function, good, name, tmp_path, monkeypat
 
 
 def test_too_many_activations_are_refused(monkeypatch):
-    monkeypatch.setattr("grokadd.stored_run.MAX_ACTIVATIONS", RUN.activations(["1+1"]).size)
+    monkeypatch.setattr("grokadd.storage.run.MAX_ACTIVATIONS", RUN.activations(["1+1"]).size)
     with pytest.raises(InputError, match="problems"):
         RUN.activations(["1+1", "2+2"])
 

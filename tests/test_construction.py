@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import call, strict_json
 
 import smoothrate as sr
-from smoothrate.construction import _cosine, plane_waves
-from smoothrate.relu_circuit import Circuit
-from smoothrate.targets import draw_target
+from smoothrate.functions.targets import draw_target
+from smoothrate.networks.construction import _cosine, plane_waves
+from smoothrate.networks.relu_circuit import Circuit
 
 SPACES = [
     sr.Mixed.from_offsets([1, 2.5, 4]),

@@ -10,14 +10,14 @@ from support import design_matrix
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators.attention import plain_attention, windowed_attention
+from smoothrate.estimators.baselines.rivals import DilatedCNN
 from smoothrate.estimators.catalogue import BUILT_IN, Source
-from smoothrate.estimators.network import Block, Transformer
-from smoothrate.estimators.rivals import DilatedCNN
 from smoothrate.estimators.rule import TrainingRule
 from smoothrate.estimators.task import Task, windows
-from smoothrate.floor import risk_floor, term_variances
-from smoothrate.targets import draw_target
+from smoothrate.functions.floor import risk_floor, term_variances
+from smoothrate.functions.targets import draw_target
+from smoothrate.networks.attention import plain_attention, windowed_attention
+from smoothrate.networks.transformer import Block, Transformer
 
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from support import call
 
-from smoothrate.curve_table import Columns, read_curves
+from smoothrate.readers.curve_table import Columns, read_curves
 
 CLEAN = "n,error\n256,0.5\n1024,0.25\n4096,0.125\n"
 

@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 
 import grokadd as ga
 from grokadd.analysis.helix_fit import circle_coordinates, circular_share, helix_r2
-from grokadd.report import wilson_interval
+from grokadd.reports.run import wilson_interval
 
 A = np.arange(100)
 CIRCLE = np.column_stack([np.sin(2 * np.pi * A / 10), np.cos(2 * np.pi * A / 10)])

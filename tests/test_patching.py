@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from grokadd.analysis import patching
-from grokadd.engines import TorchEngine
-from grokadd.model import build_model
-from grokadd.problems import Task
-from grokadd.tokens import EQUALS, PAD, VOCABULARY, encode_number
+from grokadd.models.engines import TorchEngine
+from grokadd.models.transformer import build_model
+from grokadd.tasks.problems import Task
+from grokadd.tasks.tokens import EQUALS, PAD, VOCABULARY, encode_number
 
 IDS = np.array([1000 * a + b for a in range(10, 40, 7) for b in range(10)])
 ANGLES = 2 * np.pi * np.arange(100) / 10

@@ -12,16 +12,16 @@ from support import call, design_matrix, strict_json
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
+from smoothrate.estimators.baselines.rivals import MaxPool
 from smoothrate.estimators.catalogue import Source
-from smoothrate.estimators.importance_fit import fit_scores
-from smoothrate.estimators.network import Transformer
-from smoothrate.estimators.rivals import MaxPool
 from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.searched.importance_fit import fit_scores
 from smoothrate.estimators.task import Task
-from smoothrate.floor import risk_floor
-from smoothrate.presets import PARTS
-from smoothrate.sweep_settings import IMPORTANCES
-from smoothrate.targets import draw_target
+from smoothrate.experiments.settings import IMPORTANCES
+from smoothrate.functions.floor import risk_floor
+from smoothrate.functions.targets import draw_target
+from smoothrate.networks.transformer import Transformer
+from smoothrate.studies.presets import PARTS
 
 TOKENWISE = ("level", "content")
 seeds = st.integers(0, 2**32)

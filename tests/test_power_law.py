@@ -3,9 +3,9 @@ import pytest
 from scipy.stats import linregress, t
 
 import smoothrate as sr
-from smoothrate.floor import risk_floor, term_variances
-from smoothrate.power_law import exponent_of
-from smoothrate.results import judge
+from smoothrate.experiments.results import judge
+from smoothrate.functions.floor import risk_floor, term_variances
+from smoothrate.rates.power_law import exponent_of
 
 SIZES = 2 ** np.arange(8, 17)
 

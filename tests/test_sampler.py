@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import design_matrix
 
 import smoothrate as sr
-from smoothrate import floor
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.spaces import kept_blocks, truncation_for
-from smoothrate.targets import Target, draw_target
+from smoothrate.functions import floor
+from smoothrate.functions.spaces import kept_blocks, truncation_for
+from smoothrate.functions.targets import Target, draw_target
 
 seeds = st.integers(0, 2**32)
 truncations = st.floats(0.5, 4.5)

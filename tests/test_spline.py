@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators import spline
 from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.searched import spline
+from smoothrate.estimators.searched.transformer import SearchedTransformer
 from smoothrate.estimators.task import Task
-from smoothrate.estimators.transformer import SearchedTransformer
 
 SCHEDULE = spline.Schedule(
     modes=spline.matern_modes(1.0, 0.3, 10, 33),

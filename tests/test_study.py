@@ -8,15 +8,15 @@ from scipy import stats
 from support import call, strict_json
 
 import grokadd as ga
-from grokadd import recipes
 from grokadd.analysis.grokking import Grokking, Rise
-from grokadd.names import CELLS
-from grokadd.problems import in_cells, split_problems
-from grokadd.published import BY_CELL
-from grokadd.settings import resolve
+from grokadd.config import recipes
+from grokadd.config.settings import resolve
+from grokadd.reports.published import BY_CELL
 from grokadd.studies import design, report, running
 from grokadd.studies.claims import CLAIMS, Claim, judge
 from grokadd.studies.design import ARMS, STUDIES, design_for
+from grokadd.tasks.names import CELLS
+from grokadd.tasks.problems import in_cells, split_problems
 
 CLAIM = {claim.text: claim for claim in CLAIMS}
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import call
 
-from smoothrate.floor import risk_floor
+from smoothrate.functions.floor import risk_floor
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from support import FIXTURES, call
 
 import grokadd as ga
-from grokadd import hub
-from grokadd.matrix_file import read_matrix
-from grokadd.problem_file import read_problems
-from grokadd.questions import parse_question
+from grokadd.readers import hub
+from grokadd.readers.matrix_file import read_matrix
+from grokadd.readers.problem_file import read_problems
+from grokadd.tasks.questions import parse_question
 
 MATRIX = np.random.default_rng(0).integers(-64, 64, (30, 3)) / 8  # exact in bfloat16
 RUN = FIXTURES / "format-1/addition"

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.problems import OPERANDS, Ids
+from grokadd.tasks.problems import OPERANDS, Ids
 
 _COLUMNS = {"units": 10, "tens": 100, "hundreds": 1000}
 

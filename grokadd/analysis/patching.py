@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from grokadd.analysis.helix_fit import Floats, helix_basis, helix_directions, orthonormal_span
-from grokadd.engines import Engine, open_engine
-from grokadd.evaluation import Marks, mark_sequences
-from grokadd.model import Transformer
-from grokadd.problems import Ids, Task, Tokens
-from grokadd.tokens import EQUALS, NUMBER_TOKENS, VOCABULARY
+from grokadd.analysis.scoring import Marks, mark_sequences
+from grokadd.models.engines import Engine, open_engine
+from grokadd.models.transformer import Transformer
+from grokadd.tasks.problems import Ids, Task, Tokens
+from grokadd.tasks.tokens import EQUALS, NUMBER_TOKENS, VOCABULARY
 from smoothrate._runkit.threads import thread_budget
 
 PROBLEMS, CONTROLS = 2000, 5

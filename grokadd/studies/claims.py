@@ -12,9 +12,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from grokadd.analysis.grokking import DELAYED
-from grokadd.names import CELLS, IMBALANCED_MIX
 from grokadd.studies.design import BASELINE
 from grokadd.studies.outcomes import Outcome, Seed
+from grokadd.tasks.names import CELLS, IMBALANCED_MIX
 
 MIN_SEEDS = 3
 _IMBALANCED = (*IMBALANCED_MIX, "mix")

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from grokadd.names import CELLS, IMBALANCED_MIX
-from grokadd.published import DEPTH
-from grokadd.recipes import RECIPES, Recipe
-from grokadd.settings import Plan, resolve
+from grokadd.config.recipes import RECIPES, Recipe
+from grokadd.config.settings import Plan, resolve
+from grokadd.reports.published import DEPTH
+from grokadd.tasks.names import CELLS, IMBALANCED_MIX
 from smoothrate._runkit.checks import check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, refuse_changes, stored_config
 from smoothrate._runkit.settings import build

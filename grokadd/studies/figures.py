@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from grokadd.figures import accuracy_figure, helix_figure
+from grokadd.reports.figures import accuracy_figure, helix_figure
 from grokadd.studies.design import BASELINE, STUDIES
 from grokadd.studies.tables import Runs
 from smoothrate._runkit.presentation import COLOURS, new_figure

@@ -9,10 +9,10 @@ import numpy as np
 
 from grokadd.analysis.grokking import Grokking, first_step_at, measure_grokking
 from grokadd.analysis.helix_fit import circular_share
-from grokadd.problems import Task, in_cells, split_problems
-from grokadd.stored_run import Run, learning_curves, load_run
+from grokadd.storage.run import Run, learning_curves, load_run
 from grokadd.studies.design import Design
-from grokadd.tokens import NUMBER_TOKENS
+from grokadd.tasks.problems import Task, in_cells, split_problems
+from grokadd.tasks.tokens import NUMBER_TOKENS
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import RESULT
 from smoothrate._runkit.storage import read_json, write_json

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from grokadd.names import CELLS
 from grokadd.studies.claims import CLAIMS, judge
 from grokadd.studies.design import STUDIES, Design
 from grokadd.studies.figures import study_figures
 from grokadd.studies.outcomes import Outcome, read_outcomes
 from grokadd.studies.tables import TABLES, spread
+from grokadd.tasks.names import CELLS
 from smoothrate._runkit.folder import REPORT, RESULT
 from smoothrate._runkit.presentation import save_figure, table, write_csv
 from smoothrate._runkit.storage import write_atomic, write_json

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from grokadd.estimate import estimate_cost
-from grokadd.experiment import run_in_folder
-from grokadd.settings import KIND, Plan, plan_from_config, refuse_other_plan
+from grokadd.config.settings import KIND, Plan, plan_from_config, refuse_other_plan
+from grokadd.experiments.cost import estimate_cost
+from grokadd.experiments.single_run import run_in_folder
 from grokadd.studies.design import Design
 from grokadd.studies.report import write_report
 from smoothrate._runkit.device import resolve_device

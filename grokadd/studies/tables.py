@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from grokadd import published
-from grokadd.names import CELLS
+from grokadd.reports import published
 from grokadd.studies.claims import mean_interval
 from grokadd.studies.design import BASELINE, STUDIES
 from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome
+from grokadd.tasks.names import CELLS
 
 Runs = dict[str, list[Outcome]]  # by arm
 Table = tuple[list[str], list[list[object]]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.task import Estimator, Factory, Task, windows
-from smoothrate.spaces import Floats
+from smoothrate.functions.spaces import Floats
 
 
 class _OnWindows:

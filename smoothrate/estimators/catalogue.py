@@ -14,18 +14,18 @@ import cloudpickle
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.adapters import Adapter
 from smoothrate.estimators.task import Estimator, Task
-from smoothrate.targets import Target
+from smoothrate.functions.targets import Target
 
 BUILT_IN = {
-    "transformer": "transformer:SearchedTransformer",
-    "transformer-plain": "rivals:PlainTransformer",
-    "ridge": "ridge:Ridge",
-    "mlp": "rivals:mlp",
-    "cnn": "rivals:cnn",
-    "maxpool": "rivals:maxpool",
-    "knn": "neighbours:NearestNeighbours",
+    "transformer": "searched.transformer:SearchedTransformer",
+    "transformer-plain": "baselines.rivals:PlainTransformer",
+    "ridge": "baselines.ridge:Ridge",
+    "mlp": "baselines.rivals:mlp",
+    "cnn": "baselines.rivals:cnn",
+    "maxpool": "baselines.rivals:maxpool",
+    "knn": "baselines.neighbours:NearestNeighbours",
 }
-_RANKING = "ranking:RankedTransformer"
+_RANKING = "searched.ranking:RankedTransformer"
 
 
 def _import(path: str) -> Any:

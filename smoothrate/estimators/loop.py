@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.task import Diverged, Task
-from smoothrate.spaces import Floats
+from smoothrate.functions.spaces import Floats
 
 _CHECKPOINTS, _HELD_OUT, _WARMUP, _AVERAGED_SHARE = 20, 8, 20, 0.1
 _TOKENS_AT_ONCE = 8192

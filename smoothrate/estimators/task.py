@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from numpy.lib.stride_tricks import sliding_window_view
 
 from smoothrate.estimators.rule import TrainingRule
-from smoothrate.spaces import Floats
+from smoothrate.functions.spaces import Floats
 
 
 @dataclass(frozen=True, kw_only=True)

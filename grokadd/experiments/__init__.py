@@ -1,0 +1,1 @@
+"""One training run in a folder, from its settings to its report."""

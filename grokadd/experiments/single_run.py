@@ -1,0 +1,186 @@
+"""One training run in a folder: start or resume it, keep it safe, and write what it found."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grokadd.analysis.helix_fit import fit_helix
+from grokadd.analysis.scoring import score
+from grokadd.config.settings import Plan, plan_for
+from grokadd.models.engines import open_engine
+from grokadd.reports.run import write_report
+from grokadd.reports.tensorboard_log import check_tensorboard, tensorboard_log
+from grokadd.storage.checkpoints import latest_checkpoint, save_checkpoint, save_tensors
+from grokadd.storage.run import EMBEDDINGS, METRICS, MODEL, WRONG, Run, load_run
+from grokadd.training.ranks import join_ranks
+from grokadd.training.trainer import Trainer, model_for
+from smoothrate._runkit.checks import InputError, check_flag, check_integer
+from smoothrate._runkit.device import resolve_device
+from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim, environment
+from smoothrate._runkit.presentation import progress_bar, write_csv
+from smoothrate._runkit.signals import DeferredSignals
+from smoothrate._runkit.storage import write_atomic, write_json
+from smoothrate._runkit.threads import thread_budget
+
+_log = logging.getLogger(__name__)
+SAVE_SECONDS = 60
+MAX_THREADS = 1024
+
+Callback = Callable[[dict[str, Any]], object]
+
+
+def train(
+    out: str | PathLike[str] = "runs/addition",
+    *,
+    on_eval: Callback | None = None,
+    config: str | PathLike[str] | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    progress: bool = True,
+    tensorboard: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train in the folder `out`, or go on where that folder stopped.
+
+    `settings` are the flags of `python -m grokadd.run`, as keywords. `on_eval` gets each new row
+    of the history, once it is saved.
+    """
+    if on_eval is not None and not callable(on_eval):
+        raise InputError(f"on_eval is {on_eval!r}; give a function of one row")
+    folder, source = as_path("out", out), None if config is None else as_path("config", config)
+    run_in_folder(folder, settings, source, device, threads, on_eval, progress, tensorboard)
+    return load_run(folder)
+
+
+def checked_threads(threads: int | None) -> int:
+    threads = thread_budget() if threads is None else threads
+    check_integer("threads", threads, 1, MAX_THREADS)
+    return threads
+
+
+def run_in_folder(
+    folder: Path,
+    settings: dict[str, Any],
+    config: Path | None,
+    device: str,
+    threads: int | None,
+    on_eval: Callback | None,
+    progress: bool,
+    tensorboard: bool = False,
+) -> bool:
+    """Returns whether this process is the leader, who holds the results."""
+    threads = checked_threads(threads)
+    check_flag("tensorboard", tensorboard)
+    if tensorboard:
+        check_tensorboard()
+    with ExitStack() as stack:
+        ranks = stack.enter_context(join_ranks(resolve_device(device)))
+
+        def open_folder() -> tuple[Plan, bool]:
+            plan = plan_for(folder, settings, config)  # refuse before anything is written
+            if plan.recipe.batch < ranks.count:
+                raise InputError(f"batch is {plan.recipe.batch}; give one problem a rank or more")
+            stack.enter_context(claim(folder))
+            plan = plan_for(folder, settings, config)  # another process may have come between
+            if not (folder / CONFIG).exists():
+                write_json(folder / CONFIG, plan.to_config())
+            return plan, (folder / RESULT).exists()
+
+        plan, finished = ranks.from_leader(open_folder)
+        if not finished:
+            with open_engine(model_for(plan).to(ranks.device), threads) as engine:
+                trainer = Trainer(plan, engine, ranks)
+                if checkpoint := ranks.from_leader(lambda: latest_checkpoint(folder)):
+                    trainer.restore(checkpoint)
+                    if ranks.leads:
+                        _log.info("going on from step %d", trainer.progress.step)
+                clock = Stopwatch(trainer.progress.seconds)
+                listeners = [] if on_eval is None else [on_eval]
+                if tensorboard and ranks.leads:
+                    log = tensorboard_log(folder, trainer.progress.history)
+                    listeners.insert(0, stack.enter_context(log))
+                _train(trainer, folder, clock, listeners, progress and ranks.leads)
+                ranks.from_leader(lambda: _write_results(trainer, folder, clock, threads))
+        elif tensorboard and ranks.leads:
+            stack.enter_context(tensorboard_log(folder, load_run(folder).history))
+        if ranks.leads:
+            write_report(load_run(folder))
+        return ranks.leads
+
+
+def _train(
+    trainer: Trainer, folder: Path, clock: Stopwatch, listeners: list[Callback], shown: bool
+) -> None:
+    ranks, saved_at = trainer.ranks, time.monotonic()
+    bar = progress_bar("training", trainer.plan.steps, trainer.progress.step, shown)
+    with bar, DeferredSignals() as signals:
+        while trainer.progress.ending is None:
+            part = trainer.train_block()
+            overdue = time.monotonic() - saved_at > SAVE_SECONDS
+            # Summed over ranks, so that all of them stop, or wait for a save, at the same step.
+            wishes = part.new_tensor([signals.received is not None, overdue])
+            loss, stopping, saving = ranks.summed(torch.cat([part[None], wishes]))
+            trainer.record_loss(loss)
+            if evaluated := trainer.evaluation_due:
+                trainer.progress = ranks.from_leader(trainer.evaluate)
+            if evaluated or stopping or saving or trainer.progress.ending:
+                trainer.progress.seconds = clock.seconds
+                ranks.from_leader(lambda: _save(trainer, folder))
+                saved_at = time.monotonic()
+            if evaluated and ranks.leads and trainer.progress.ending != "diverged":
+                row = trainer.progress.history[-1]
+                bar.set_postfix_str(f"validation {row['validation']['accuracy']:.1%}", False)
+                for listener in listeners:
+                    listener(deepcopy(row))
+            bar.update(trainer.progress.step - bar.n)
+            if stopping:
+                break
+    if trainer.progress.ending is None:  # another rank got the signal, or its handler returned
+        raise KeyboardInterrupt
+
+
+def _save(trainer: Trainer, folder: Path) -> None:
+    save_checkpoint(folder, trainer.checkpoint())
+    _write_metrics(trainer, folder)
+
+
+def _write_metrics(trainer: Trainer, folder: Path) -> None:
+    lines = (json.dumps(row, allow_nan=False) + "\n" for row in trainer.progress.history)
+    write_atomic(folder / METRICS, "".join(lines))
+
+
+def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: int) -> None:
+    """`result.json` comes last: it marks the folder as finished."""
+    progress, ranks = trainer.progress, trainer.ranks
+    _write_metrics(trainer, folder)
+    save_tensors(folder / MODEL, dict(trainer.model.state_dict()))
+    save_tensors(folder / EMBEDDINGS, trainer.embeddings)
+    test = helix = None
+    if progress.ending != "diverged":
+        test = score(trainer.engine, trainer.task, trainer.splits["test"], trainer.splits["train"])
+        write_csv(folder / WRONG, ["a", "b", "answer", "reply"], test.pop("wrong"))
+        if (embedding := trainer.embeddings[str(progress.step)]).diff(dim=0).any():
+            helix = asdict(fit_helix(embedding))
+    result = {
+        "recipe": trainer.plan.settings.recipe,
+        "status": progress.ending,
+        "steps": progress.step,
+        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
+        "test": test,
+        "helix": helix,
+        **environment(),
+        "device": ranks.device.type,
+        "ranks": ranks.count,
+        "threads": threads,
+        "wall_seconds": clock.seconds,
+    }
+    write_json(folder / RESULT, result)

@@ -1,0 +1,1 @@
+"""The transformer, and the engines that run it."""

@@ -1,0 +1,109 @@
+"""Run a model's passes on a team of threads.
+
+A batch is cut into chunks, each computed whole by one thread with single-threaded BLAS. So threads
+meet once a pass, and activations stay in cache. Chunks are summed in order, whichever ends first.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grokadd.models.fused import kernels
+from grokadd.models.fused.kernels import Floats
+from grokadd.models.fused.network import Pass, Scratch
+from grokadd.models.fused.packing import pack
+from grokadd.models.transformer import Transformer
+from grokadd.tasks.problems import Ids, Task, Tokens, scored_span
+from smoothrate._runkit.threads import ThreadTeam
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 32, 128  # sequences
+
+
+class FusedEngine:
+    """Reads the model's weights in place, so it sees every update of the optimiser."""
+
+    def __init__(self, model: Transformer, team: ThreadTeam) -> None:
+        self.model, self.team = model, team
+        self._weights = {name: value.numpy() for name, value in model.state_dict().items()}
+        self._parameters = dict(model.named_parameters())
+        self._edges = np.cumsum([0, *(p.numel() for p in self._parameters.values())])
+        self._chunk_gradients: list[tuple[Floats, dict[str, Floats]]] = []
+        self._local = threading.local()
+
+    def _scratch(self) -> Scratch:
+        if not hasattr(self._local, "scratch"):
+            self._local.scratch = Scratch()
+        return self._local.scratch
+
+    def _by_name(self, flat: Floats) -> dict[str, Floats]:
+        spans = zip(self._parameters, self._edges[:-1], self._edges[1:], strict=True)
+        return {name: flat[a:b].reshape(self._weights[name].shape) for name, a, b in spans}
+
+    def batches(self, task: Task, ids: Ids) -> Tokens:
+        """Token batches for a (steps, batch) block of problems."""
+        return task.sequences()[ids]
+
+    def each(self, work: Callable[[Any], object], items: Iterable[Any]) -> list[object]:
+        return self.team.each(work, items)
+
+    def logits(self, tokens: Tokens, first: Ids, stop: Ids) -> Floats:
+        """Logits at positions first..stop − 1 of each sequence, stacked; without dropout."""
+
+        def chunk(start: int) -> Floats:
+            part = slice(start, start + _LARGEST_CHUNK)
+            rows = pack(tokens[part], first[part], stop[part], share=True)
+            return Pass(self.model, self._weights, {}, rows, self._scratch()).logits()[0].copy()
+
+        return np.concatenate(self.team.each(chunk, range(0, len(tokens), _LARGEST_CHUNK)))
+
+    def summed_loss(self, tokens: Tokens, answer_only: bool, seed: int, offset: int = 0) -> Tensor:
+        """`Transformer.summed_loss` in training mode, ready for `backward`."""
+        first, stop = scored_span(tokens, answer_only)
+        size = min(max(-(-len(tokens) // self.team.size), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        starts = range(0, len(tokens), size)
+        while len(self._chunk_gradients) < len(starts):
+            flat = np.empty(self._edges[-1], np.float32)
+            self._chunk_gradients.append((flat, self._by_name(flat)))
+
+        def chunk(start: int) -> float:
+            part = slice(start, start + size)
+            # Shared rows would share their dropout masks, which changes the mathematics.
+            rows = pack(tokens[part], first[part], stop[part], share=not self.model.dropout)
+            flat, gradients = self._chunk_gradients[start // size]
+            flat.fill(0)
+            with np.errstate(all="ignore"):  # divergence is read from the loss
+                logits, backward = Pass(
+                    self.model, self._weights, gradients, rows, self._scratch(),
+                    seed % 2**32, offset + start,
+                ).logits()  # fmt: skip
+                targets = tokens[part][
+                    rows.sequence[: rows.scored], rows.position[: rows.scored] + 1
+                ]
+                losses = np.empty(rows.scored, np.float32)
+                kernels.cross_entropy(logits, targets, losses)
+                backward(logits)
+            return float(losses.sum())
+
+        loss = sum(self.team.each(chunk, starts))
+        gradient = torch.from_numpy(self._chunk_gradients[0][0]).clone()
+        for flat, _ in self._chunk_gradients[1 : len(starts)]:
+            gradient += torch.from_numpy(flat)
+        return _KnownGradient.apply(loss, gradient, *self._parameters.values())
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Hands a finished gradient to autograd, so that DDP and optimisers work as usual."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: float, gradient: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.gradient, ctx.shapes = gradient, [parameter.shape for parameter in parameters]
+        return torch.tensor(loss)
+
+    @staticmethod
+    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        parts = (ctx.gradient * d_loss[0]).split([shape.numel() for shape in ctx.shapes])
+        return None, None, *(part.view(s) for part, s in zip(parts, ctx.shapes, strict=True))

@@ -1,0 +1,1 @@
+"""Users' matrices and problem lists, and models on the Hugging Face hub."""

@@ -1,0 +1,114 @@
+"""A run's report, built from its stored records alone."""
+
+import math
+from typing import Any
+
+from grokadd.analysis.grokking import measure_grokking
+from grokadd.reports.figures import accuracy_figure, helix_figure
+from grokadd.reports.helix import fit_table
+from grokadd.reports.published import DEPTH
+from grokadd.storage.run import WRONG, Run, learning_curves
+from grokadd.training.trainer import PROBES
+from smoothrate._runkit.folder import REPORT
+from smoothrate._runkit.presentation import duration, save_figure, table, write_csv
+from smoothrate._runkit.storage import write_atomic
+
+_ACCURACY_COLUMNS = ("correct", "accuracy", "95% interval")
+_Z = 1.959964
+
+
+def wilson_interval(correct: int, total: int) -> tuple[float, float]:
+    """The 95% score interval of a proportion."""
+    spread = _Z * math.sqrt(correct * (total - correct) / total + _Z**2 / 4)
+    low, high = ((correct + _Z**2 / 2 + sign * spread) / (total + _Z**2) for sign in (-1, 1))
+    return max(0.0, low), min(1.0, high)
+
+
+def _accuracy_row(name: str, count: dict[str, Any]) -> list[str]:
+    correct, total = count["correct"], count["total"]
+    low, high = wilson_interval(correct, total)
+    return [name, f"{correct:,}/{total:,}", f"{correct / total:.3%}", f"{low:.2%} to {high:.2%}"]
+
+
+def _title(run: Run) -> str:
+    settings = run._plan.settings
+    curriculum = "" if settings.curriculum == "none" else f", {settings.curriculum} curriculum"
+    return (
+        f"{settings.operation} at ({settings.width}, {settings.layers}), "
+        f"{settings.recipe} recipe{curriculum}, seed {settings.seed}"
+    )
+
+
+def summary(run: Run) -> str:
+    """The closing table of a run that has ended."""
+    result = run.result or {}
+    head = (
+        f"{_title(run)}: {result['status']} after {result['steps']:,} steps and "
+        f"{duration(result['wall_seconds'])} on {result['device']}."
+    )
+    if (test := result["test"]) is None:
+        return f"{head}\n\nThe loss or the weights stopped being finite. Try a lower --lr."
+    counts = {**test["cells"], "all": test, "b, a not trained": test["unmirrored"]}
+    rows = [_accuracy_row(name, count) for name, count in counts.items()]
+    mse = "undefined" if test["mse"] is None else f"{test['mse']:.4g}"
+    lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
+    if helix := result["helix"]:
+        lines.append(f"Helix at T = 10: R² {helix['r2']:.3f} (chance {helix['chance']:.3f}).")
+    scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
+    return "\n\n".join([head, scores, " ".join(lines)])
+
+
+def _learning_section(run: Run) -> str:
+    rows = []
+    for cell in run._plan.settings.cells:
+        curves = learning_curves(run, (cell,))
+        found = measure_grokking(curves["step"], curves["train"], curves["test"])
+        midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
+        sharpness = f"{found.test.sharpness:.1f}" if found.test else "–"
+        rows.append([cell, *midpoints, sharpness, found.kind])
+    return (
+        "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
+        f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
+        "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way.\n\n"
+        + table(["cell", "training midpoint", "test midpoint", "sharpness", "learning"], rows)
+    )
+
+
+def _errors_section(test: dict[str, Any]) -> str:
+    rows = [_accuracy_row(name, count) for name, count in test["carries"].items()]
+    carries = [table(["columns that carry", *_ACCURACY_COLUMNS], rows)] if rows else []
+    listed = f"`{WRONG}` lists the {test['total'] - test['correct']:,} wrong answers."
+    return "\n\n".join(["## Errors", *carries, listed])
+
+
+def _write_accuracies(run: Run, test: dict[str, Any]) -> None:
+    groups = {"cell": test["cells"] | {"all": test}, "carries": test.get("carries", {})}
+    rows = (
+        [group, name, c["correct"], c["total"], *wilson_interval(c["correct"], c["total"])]
+        for group, counts in groups.items()
+        for name, c in counts.items()
+    )
+    write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
+
+
+def write_report(run: Run) -> None:
+    plan, result, title = run._plan, run.result or {}, _title(run)
+    settings = plan.settings
+    parts = [f"# {title}", summary(run)]
+    published = DEPTH.get((settings.width, settings.layers))
+    if published and settings.operation == "add":
+        parts.append(
+            f"Kumadaki and Yoshinaga report {published[3]}% for a model of this size, trained on "
+            "all cells at once with L2R tokens and the `paper` recipe."
+        )
+    if run.history:
+        save_figure(accuracy_figure(run.history, plan.phase_change, title), run.folder / "accuracy")
+        parts.append(_learning_section(run))
+    if test := result["test"]:
+        _write_accuracies(run, test)
+        parts += [_errors_section(test)] if "carries" in test else []
+    if result["helix"]:
+        save_figure(helix_figure(run.embeddings(), title), run.folder / "helix")
+        parts.append(f"## Helix\n\n{fit_table(result['helix'])}\n\n![helix](helix.png)")
+    parts.append("Repeat this run with `python -m grokadd.run --config config.json --out NEW`.")
+    write_atomic(run.folder / REPORT, "\n\n".join(parts) + "\n")

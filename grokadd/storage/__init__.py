@@ -1,0 +1,1 @@
+"""Checkpoints, and runs read back from their folders."""

@@ -1,0 +1,1 @@
+"""Arithmetic problems, and the tokens that spell them."""

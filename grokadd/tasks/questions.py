@@ -1,0 +1,47 @@
+"""Problems as people type them: `123+45`, `123 + 45 =`, `１２３＋４５`, `123+45=168`."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from grokadd.tasks.names import SIGNS
+from grokadd.tasks.problems import OPERANDS, Ids
+from smoothrate._runkit.checks import InputError
+
+_SPELLINGS = str.maketrans({"−": "-", "–": "-", "×": "*", "x": "*", "X": "*", "·": "*"})
+_NUMBER = r"(-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18}))"
+_PROBLEM = re.compile(rf"{_NUMBER}\s*([-+*])\s*{_NUMBER}\s*(?:=\s*(?:{_NUMBER}|\?)?)?")
+
+
+class Question(NamedTuple):
+    a: int
+    b: int
+    expected: int | None  # what followed "="
+
+
+def match_problem(text: str) -> re.Match[str] | None:
+    return _PROBLEM.fullmatch(unicodedata.normalize("NFKC", text).translate(_SPELLINGS).strip())
+
+
+def parse_question(text: object, operation: str) -> Question:
+    sign = SIGNS[operation]
+    if not (match := match_problem(str(text))):
+        raise InputError(f"{str(text)[:60]!r} is not a problem; write it like 123{sign}45")
+    if match[2] != sign:
+        raise InputError(f"{text!r} uses {match[2]}; this run was trained on {sign}")
+    a, b = (int(match[i].replace(",", "")) for i in (1, 3))
+    for operand in (a, b):
+        if not 0 <= operand < OPERANDS:
+            raise InputError(f"{operand} in {text!r} is outside the trained range; use 0 to 999")
+    return Question(a, b, int(match[4].replace(",", "")) if match[4] else None)
+
+
+def operand_pairs(problems: Iterable[str], operation: str) -> Ids:
+    """(problems, 2)."""
+    if isinstance(problems, str) or not isinstance(problems, Iterable):
+        raise InputError(f"problems is {problems!r}; give a list, such as ['123+45']")
+    pairs = [parse_question(text, operation)[:2] for text in problems]
+    return np.array(pairs, np.int64).reshape(-1, 2)

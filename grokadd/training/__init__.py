@@ -1,0 +1,1 @@
+"""The training loop, its optimiser, its batches and its processes."""

@@ -1,0 +1,1 @@
+"""The estimators that the transformers are compared with."""

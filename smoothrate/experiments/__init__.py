@@ -1,0 +1,1 @@
+"""From settings to fits, records on disk, and exponents."""

@@ -1,0 +1,178 @@
+"""Random targets in a γ-smooth space, applied along sequences, and noisy samples of them."""
+
+import math
+from functools import cached_property
+from os import PathLike
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
+from smoothrate.functions.floor import term_variances
+from smoothrate.functions.fourier import FourierBasis
+from smoothrate.functions.spaces import Floats, Space, check_space, kept_blocks, ordered_terms
+
+MAX_VALUES = 2**30  # numbers in one array of inputs or frequencies
+_QUADRATURE_POINTS = 2**16
+
+
+class Target:
+    """A truncated series in the space's basis. `sample_target` and `load_target` make one.
+
+    It is shift-equivariant: every output is the same function of the window around its token.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        truncation: float,
+        coefficients: Floats,
+        p: float = 2,
+        theta: float = math.inf,
+    ) -> None:
+        for name, value, low in (("p", p, 2), ("theta", theta, 1)):
+            if value != math.inf:
+                check_real(name, value, low)
+        self.space, self.truncation, self.p, self.theta = space, truncation, p, theta
+        self._blocks = kept_blocks(space, truncation)
+        self._terms, self._block_of = ordered_terms(space, self._blocks)
+        self.coefficients = np.array(coefficients, np.float64)
+
+    @property
+    def frequencies(self) -> NDArray[np.int32]:
+        """(terms, channels, 2V+1): negative for a cosine, positive for a sine."""
+        shape = (len(self._terms), self.space.a.size)
+        check_integer("terms × coordinates", math.prod(shape), 1, MAX_VALUES)
+        dense = np.zeros(shape, np.int32)
+        dense[:, self._blocks.active] = self._terms
+        return dense.reshape(-1, *self.space.a.shape)
+
+    def norm(self) -> float:
+        """(Σ_s (2^γ(s)·‖δ_s f‖_p)^θ)^(1/θ), exact for p = 2 and by quadrature for other p.
+
+        In a piecewise space it is of δ_s f∘Π under the input law. That is the same, since ranks are
+        independent of what f reads; with a user's own importance it is taken from a sample.
+        """
+        every = range(len(self._blocks.gamma))
+        if (points := self.space._norm_points()) is not None:
+            blocks = np.array([self._sampled_block_norm(block, points) for block in every])
+        elif self.p == 2:
+            blocks = np.sqrt(np.bincount(self._block_of, self.coefficients**2))
+        else:
+            blocks = np.array([self._block_norm(block) for block in every])
+        return _power_sum(2**self._blocks.gamma * blocks, self.theta)
+
+    def _block_norm(self, block: int) -> float:
+        """On a grid that is exact for even p ≤ 16, or on Sobol points where it is too large."""
+        from scipy.stats import qmc
+
+        members, levels = self._block_of == block, self._blocks.levels[block].astype(int)
+        if not levels.any():
+            return abs(self.coefficients[members][0])
+        counts = (16 * 2 ** levels[levels > 0]).tolist()
+        if math.prod(counts) <= 4 * _QUADRATURE_POINTS:
+            points = np.indices(counts).reshape(len(counts), -1).T / counts
+        else:
+            points = qmc.Sobol(len(counts), seed=0).random(_QUADRATURE_POINTS)
+        terms = self._terms[members][:, levels > 0]
+        basis = FourierBasis(terms, np.arange(len(counts)))
+        values = basis.combine(self.coefficients[members], np.ascontiguousarray(points))
+        return _mean_norm(values, self.p)
+
+    def _sampled_block_norm(self, block: int, points: Floats) -> float:
+        members = self._block_of == block
+        values = self._basis_of(members).combine(self.coefficients[members], points)
+        return _mean_norm(values, self.p)
+
+    def _basis_of(self, terms: slice | NDArray[np.bool_]) -> FourierBasis:
+        """It reads what `space._arrange` returns."""
+        channels = len(self.space.a)
+        channel, place = np.unravel_index(self._blocks.active, self.space.a.shape)
+        return FourierBasis(self._terms[terms], place * channels + channel, stride=channels)
+
+    @cached_property
+    def _basis(self) -> FourierBasis:
+        return self._basis_of(slice(None))
+
+    def __call__(self, x: ArrayLike) -> Floats:
+        """(n, length, channels) → (n, length − 2V). Output i belongs to token i + V."""
+        space = self.space
+        x, window = space._checked_inputs(x), space.a.shape[1]
+        values = [
+            self._basis.combine(self.coefficients, piece, piece.shape[1] - window + 1)
+            for piece in map(space._arrange, space._pieces(x))
+        ]
+        return np.concatenate(values).reshape(len(x), x.shape[1] - 2 * space.radius)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the target to one `.npz` file, which `load_target` reads."""
+        from smoothrate.functions.target_file import save_target
+
+        save_target(self, path)
+
+    def export(
+        self, path: str | PathLike[str], n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
+    ) -> None:
+        """`save`, with a sample beside it: `x`, `y`, and the noiseless `truth`."""
+        from smoothrate.functions.target_file import save_target
+
+        x, y = sample_data(self, n, outputs, noise, seed)
+        save_target(self, path, x=x, y=y, truth=self(x), noise=noise, seed=seed)
+
+
+def _mean_norm(values: Floats, power: float) -> float:
+    return _power_sum(np.abs(values), power) / values.size ** (1 / power)
+
+
+def _power_sum(values: Floats, power: float) -> float:
+    top = float(values.max())
+    return (
+        top
+        if power == math.inf or top == 0
+        else top * ((values / top) ** power).sum() ** (1 / power)
+    )
+
+
+def draw_target(
+    space: Space, truncation: float, seed: int, p: float = 2, theta: float = math.inf
+) -> Target:
+    """A draw from the law of `floor.py` at its own scale, which is what the floor assumes."""
+    terms = int(kept_blocks(space, truncation).sizes.sum())
+    normal = np.random.default_rng(seed).standard_normal(terms)
+    return Target(
+        space, truncation, normal * np.sqrt(term_variances(space.a_dagger, terms)), p, theta
+    )
+
+
+def sample_target(
+    space: Space, truncation: float = 12.0, seed: int = 0, *, p: float = 2, theta: float = math.inf
+) -> Target:
+    """A random target of norm 1 with the blocks γ(s) < `truncation`, as rough as the space allows.
+
+    With one seed, a lower truncation gives the first terms of a higher one, up to a factor.
+    """
+    check_space(space)
+    check_seed("seed", seed)
+    drawn = draw_target(space, truncation, seed, p, theta)
+    scale = (1 - 1e-14) / drawn.norm()  # rounding must not carry it out of the ball
+    return Target(space, truncation, drawn.coefficients * scale, p, theta)
+
+
+def sample_data(
+    target: Target, n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
+) -> tuple[Floats, Floats]:
+    """Inputs (n, outputs + 2V, channels), and outputs (n, outputs) with N(0, noise²).
+
+    Inputs are uniform, but for the importance channel of a piecewise space.
+    """
+    if not isinstance(target, Target):
+        raise InputError(f"target is a {type(target).__name__}; give one from sample_target")
+    check_integer("n", n, 1, MAX_VALUES)
+    check_integer("outputs", outputs, 1, MAX_VALUES)
+    check_real("noise", noise, 0)
+    check_seed("seed", seed)
+    shape = (int(n), int(outputs) + 2 * target.space.radius, target.space.channels)
+    check_integer("n × length × channels", math.prod(shape), 1, MAX_VALUES)
+    rng = np.random.default_rng(seed)
+    x = target.space._draw_inputs(rng, *map(int, (n, outputs)))
+    return x, target(x) + noise * rng.standard_normal((n, outputs))

@@ -1,0 +1,122 @@
+"""The paper's class of transformers: f_M ∘ g_M ∘ … ∘ f_1 ∘ g_1 ∘ (EX + P), clipped to ±R.
+
+g adds windowed attention to each token, with no 1/√D, LayerNorm or output projection. f is a ReLU
+network on each token, with no residual. P is fixed: (cos iφ, sin iφ) in the first two dimensions,
+with φ = 2π/(2U+1) for the widest window.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from smoothrate.networks.attention import windowed_attention
+
+POSITION_SIZE = 2
+
+
+def relu_network(sizes: Sequence[int]) -> nn.Sequential:
+    layers = [part for a, b in pairwise(sizes) for part in (nn.Linear(a, b), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Block(nn.Module):
+    """Attention of radius U, then a ReLU network with layers of `sizes`. Drops U tokens a side."""
+
+    def __init__(self, radius: int, heads: int, sizes: Sequence[int], key_size: int = 2) -> None:
+        super().__init__()
+        self.radius = radius
+        self.query = nn.Parameter(torch.zeros(heads, key_size, sizes[0]))
+        self.key = nn.Parameter(torch.zeros(heads, key_size, sizes[0]))
+        self.value = nn.Parameter(torch.zeros(heads, sizes[0], sizes[0]))
+        self.feed = relu_network(sizes)
+
+    def attend(self, x: Tensor) -> Tensor:
+        centre = x[:, self.radius : x.shape[1] - self.radius]
+        queries = torch.einsum("hkd,nid->nhik", self.query, centre)
+        keys = torch.einsum("hkd,nid->nhik", self.key, x)
+        mixed = windowed_attention(queries, keys, x[:, None].expand(-1, len(self.key), -1, -1))
+        return centre + torch.einsum("hed,nhid->nie", self.value, mixed)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.feed(self.attend(x))
+
+    def linears(self) -> list[nn.Linear]:
+        return [layer for layer in self.feed if isinstance(layer, nn.Linear)]
+
+
+class Transformer(nn.Module):
+    """Maps (n, length, channels) to (n, length − 2·ΣU)."""
+
+    def __init__(self, channels: int, blocks: Sequence[Block], clip: float = math.inf) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.zeros(blocks[0].key.shape[2], channels))
+        self.blocks, self.clip = nn.ModuleList(blocks), clip
+        self.period = 2 * max(block.radius for block in blocks) + 1
+
+    def _blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
+
+    def encode(self, x: Tensor) -> Tensor:
+        angles = torch.arange(x.shape[1], dtype=x.dtype, device=x.device) * (math.tau / self.period)
+        circle = torch.stack([angles.cos(), angles.sin()], dim=1)
+        positions = nn.functional.pad(circle, (0, len(self.embedding) - POSITION_SIZE))
+        return x @ self.embedding.T + positions
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.encode(x)
+        for block in self.blocks:
+            x = block(x)
+        return x[..., 0].clamp(-self.clip, self.clip)
+
+    @torch.no_grad()
+    def aim(self, block: Block, head: int, offset: int, margin: float) -> None:
+        """Point a head at `offset`, which then outscores every other by at least `margin`."""
+        step = math.tau / self.period
+        gain = math.sqrt(margin / (1 - math.cos(step))) if self.period > 1 else 0.0
+        cos, sin = math.cos(offset * step), math.sin(offset * step)
+        block.query[head, :2, :2] = gain * block.query.new_tensor([[cos, -sin], [sin, cos]])
+        block.key[head, :2, :2] = gain * torch.eye(2, dtype=block.key.dtype)
+
+    @torch.no_grad()
+    def fetch_by_offset(self, coordinates: Sequence[int], margin: float) -> Tensor:
+        """Have the first block's heads copy `coordinates`, in the order (offset, channel).
+
+        A token then holds its position, its channels and a slot for each head. Returns the slots.
+        """
+        block, channels = self._blocks()[0], self.embedding.shape[1]
+        slots = POSITION_SIZE + channels + torch.arange(len(coordinates))
+        self.embedding[POSITION_SIZE : POSITION_SIZE + channels] = torch.eye(channels)
+        for head, coordinate in enumerate(coordinates):
+            place, channel = divmod(coordinate, channels)
+            self.aim(block, head, place - block.radius, margin)
+            block.value[head, slots[head], POSITION_SIZE + channel] = 1
+        return slots
+
+    def size(self) -> dict[str, float]:
+        """The paper's B, the largest weight, and S, the most non-zeros in one ReLU network."""
+        nonzeros = (
+            sum(int(weight.count_nonzero()) for weight in block.feed.parameters())
+            for block in self._blocks()
+        )
+        weights = (weight.detach() for weight in self.parameters() if weight.numel())
+        largest = max(weight.abs().max().item() for weight in weights)
+        return {"max_weight": largest, "nonzeros": max(nonzeros)}
+
+    @torch.no_grad()
+    def constrain(self, max_weight: float | None, max_nonzeros: int | None) -> None:
+        """Project on the class with these B and S: clip weights, and keep only the largest."""
+        if max_weight is not None:
+            for weight in self.parameters():
+                weight.clamp_(-max_weight, max_weight)
+        if max_nonzeros is None:
+            return
+        for block in self._blocks():
+            weights = list(block.feed.parameters())
+            sizes = torch.cat([weight.abs().flatten() for weight in weights])
+            if len(sizes) > max_nonzeros:
+                largest_dropped = sizes.kthvalue(len(sizes) - max_nonzeros).values
+                for weight in weights:
+                    weight.mul_(weight.abs() > largest_dropped)

@@ -1,0 +1,1 @@
+"""Convergence rates: what the theorem predicts, and what a measured curve shows."""

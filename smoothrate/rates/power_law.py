@@ -1,0 +1,208 @@
+"""Fit error ≈ irreducible + scale · n^(−exponent), with an interval.
+
+The fit is to the log of the mean error at each size; averaging the repeats' slopes is biased.
+The interval comes from the first of these that the data allow:
+
+1. Repeats that span the sizes: a jackknife that leaves out whole repeats, with Student's t. (With
+   five repeats a percentile bootstrap covers too seldom.)
+2. Several unlinked errors at each size: their scatter, with Welch's degrees of freedom.
+3. One error a size: the residuals about the fit.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import least_squares
+from scipy.special import stdtrit
+
+from smoothrate._runkit.checks import InputError, check_real
+from smoothrate.functions.spaces import Floats
+
+Interval = tuple[float, float]
+
+MIN_SIZES = 3
+_BENT = 0.1  # a change of the local exponent, end to end, that earns a warning
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerLaw:
+    exponent: float
+    interval: Interval  # 95%
+    scale: float
+    irreducible: float
+    curvature: float  # the local exponent at the largest size less that at the smallest
+    warning: str | None
+
+
+def _spread(value: float, variance: float, freedom: float) -> Interval:
+    half = float(stdtrit(freedom, 0.975) * math.sqrt(variance))
+    return value - half, value + half
+
+
+def jackknife(statistic: Callable[[Floats], float], table: Floats) -> Interval:
+    """The 95% interval of a statistic of the column means; rows are repeats, and NaN is missing."""
+    present, filled = ~np.isnan(table), np.nan_to_num(table)
+    sums, counts = filled.sum(axis=0), present.sum(axis=0)
+    without = [statistic(means) for means in (sums - filled) / (counts - present)]
+    variance = float(np.var(without)) * (len(table) - 1)
+    return _spread(statistic(sums / counts), variance, len(table) - 1)
+
+
+def exponent_of(sizes: ArrayLike, means: ArrayLike) -> float:
+    """Minus the log-log slope."""
+    return -float(np.polyfit(np.log(sizes), np.log(means), 1)[0])
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Errors, each with the index of its size and, if known, of its repeat."""
+
+    errors: Floats
+    column: Any
+    row: Any
+
+    @property
+    def counts(self) -> Any:
+        return np.bincount(self.column)
+
+    @property
+    def means(self) -> Floats:
+        return np.bincount(self.column, self.errors) / self.counts
+
+    def by_repeat(self) -> Floats | None:
+        """(repeats, sizes), if every size has two repeats or more and repeats span sizes."""
+        if self.row is None or self.row.max() + 1 > 0.5 * len(self.errors):
+            return None
+        shape = (self.row.max() + 1, len(self.counts))
+        sums, counts = np.zeros(shape), np.zeros(shape)
+        np.add.at(sums, (self.row, self.column), self.errors)
+        np.add.at(counts, (self.row, self.column), 1)
+        if (np.count_nonzero(counts, axis=0) < 2).any():
+            return None
+        return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+
+    def interval(self, weights: Floats, residuals: Floats, parameters: int) -> Interval | None:
+        """Of an estimate that moves by weights · δ when the mean errors move by shares δ.
+
+        It is centred on 0. `residuals` are those shares about a fit with that many `parameters`.
+        """
+        means, counts = self.means, self.counts
+        if (table := self.by_repeat()) is not None:
+            low, high = jackknife(lambda other: float(weights @ np.log(other)), table)
+            return (low - high) / 2, (high - low) / 2
+        if counts.min() > 1:
+            squares = np.bincount(self.column, (self.errors / means[self.column] - 1) ** 2)
+            parts = weights**2 * squares / (counts - 1) / counts + 1e-150
+            return _spread(0, parts.sum(), parts.sum() ** 2 / (parts**2 / (counts - 1)).sum())
+        if (freedom := len(means) - parameters) < 1:
+            return None
+        return _spread(0, (weights**2).sum() * (residuals**2).sum() / freedom, freedom)
+
+
+def _numbers(name: str, values: ArrayLike) -> Floats:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{name} is not a rectangular array of numbers; give one") from None
+    if not (valid := np.isfinite(array) & (array > 0)).all():
+        raise InputError(f"{name} holds {array[~valid].flat[0]:g}; give finite numbers above 0")
+    return array
+
+
+def _gather(
+    sizes: ArrayLike, errors: ArrayLike, repeats: ArrayLike | None
+) -> tuple[Floats, _Sample]:
+    n, values = _numbers("sizes", sizes), _numbers("errors", errors)
+    if n.ndim != 1 or values.ndim not in (1, 2) or values.shape[-1] != len(n):
+        raise InputError(
+            f"sizes has shape {n.shape} and errors {values.shape}; "
+            "give (k,) with (k,) or (repeats, k)"
+        )
+    if values.ndim == 2:
+        repeats = np.repeat(np.arange(len(values)), len(n))
+        n, values = np.tile(n, len(values)), values.ravel()
+    if repeats is not None:
+        labels = np.array(repeats, dtype=object)
+        if labels.shape != n.shape or not all(map(np.isscalar, labels)):
+            raise InputError(f"repeats has shape {labels.shape}; give a label for each error")
+    distinct, column = np.unique(n, return_inverse=True)
+    if len(distinct) < MIN_SIZES:
+        raise InputError(f"there are {len(distinct)} different sizes; give at least {MIN_SIZES}")
+    row = None if repeats is None else np.unique(repeats, return_inverse=True)[1]
+    return distinct, _Sample(values, column, row)
+
+
+def _fit_irreducible(log_n: Floats, means: Floats) -> tuple[float, float, float]:
+    """Least squares on log error. Returns the irreducible error, log scale and exponent."""
+    least = means.min()
+
+    def misfit(p: Floats) -> Floats:
+        return np.log(p[0] * least + np.exp(p[1] - p[2] * log_n)) - np.log(means)
+
+    fits = []
+    for share in (0.01, 0.5, 0.9, 0.999):
+        slope, intercept = np.polyfit(log_n, np.log(means - share * least), 1)
+        bounds = ([0, -np.inf, -np.inf], [1, np.inf, np.inf])
+        fits.append(least_squares(misfit, [share, intercept, -slope], bounds=bounds, gtol=1e-14))
+    share, intercept, exponent = min(fits, key=lambda fit: fit.cost).x
+    return float(share * least), float(intercept), float(exponent)
+
+
+def fit_power_law(
+    sizes: ArrayLike,
+    errors: ArrayLike,
+    *,
+    repeats: ArrayLike | None = None,
+    irreducible: float | str = 0.0,
+) -> PowerLaw:
+    """Fit errors, (k,) or (repeats, k), against sizes (k,). A size may occur many times.
+
+    `repeats` labels each of a flat list of errors with its run. `irreducible` is an error that no
+    amount of data removes: a known value, or "fit" to estimate it, which needs four sizes.
+    """
+    n, sample = _gather(sizes, errors, repeats)
+    means, log_n = sample.means, np.log(n) - np.log(n).mean()
+    design = np.column_stack([np.ones_like(log_n), -log_n])
+    if fitted := irreducible == "fit":
+        if len(n) <= MIN_SIZES:
+            raise InputError(f"fitting an irreducible error takes 4 sizes, not {len(n)}; add one")
+        level, intercept, exponent = _fit_irreducible(log_n, means)
+        falling = np.exp(intercept - exponent * log_n)
+        curve = level + falling
+        jacobian = np.column_stack([design * falling[:, None], np.full_like(n, means.min())])
+        weights, residuals = np.linalg.pinv(jacobian / curve[:, None])[1], np.log(means / curve)
+        heights, leverage = np.log(np.maximum(means - level, 1e-300)), np.ones_like(n)
+    else:
+        check_real("irreducible", irreducible, 0)
+        if (level := float(irreducible)) >= means.min():
+            raise InputError(
+                f"irreducible is {level:g}; give less than the least error, {means.min():g}"
+            )
+        heights, leverage = np.log(means - level), means / (means - level)
+        intercept, exponent = np.linalg.lstsq(design, heights)[0]
+        weights = np.linalg.pinv(design)[1] * leverage
+        residuals = (heights - design @ [intercept, exponent]) / leverage
+    low, high = sample.interval(weights, residuals, 2 + fitted) or (-math.inf, math.inf)
+
+    bowed = np.column_stack([design, -(log_n**2) / (2 * np.ptp(log_n))])
+    shape = np.linalg.pinv(bowed)
+    curvature = float(shape[2] @ heights)
+    doubt = sample.interval(shape[2] * leverage, (heights - bowed @ shape @ heights) / leverage, 3)
+    warning = None
+    if not fitted and abs(curvature) > max(_BENT, doubt[1] if doubt else 0):
+        cause = "flattens, as it would near an irreducible error" if curvature < 0 else "steepens"
+        warning = (
+            f"not a straight line: the exponent changes by {curvature:+.2f}; the curve {cause}"
+        )
+    return PowerLaw(
+        exponent=float(exponent),
+        interval=(float(exponent + low), float(exponent + high)),
+        scale=float(np.exp(np.clip(intercept + exponent * np.log(n).mean(), -700, 700))),
+        irreducible=level,
+        curvature=curvature,
+        warning=warning,
+    )

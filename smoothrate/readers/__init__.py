@@ -1,0 +1,1 @@
+"""Users' tables of sizes and errors."""

@@ -1,0 +1,1 @@
+"""What a user runs: a sweep or a preset, from its settings to its report."""
