@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from smoothrate._runkit.lazy import exports
+from smoothrate._runkit.moves import keep_old_paths
 
 if TYPE_CHECKING:
     from smoothrate.estimators.adapters import from_sklearn, from_torch
@@ -47,6 +48,8 @@ __getattr__ = exports(
         "sample_target": "functions.targets",
     },
 )
+
+keep_old_paths()  # of grokadd too, which imports this package first
 
 
 def __dir__() -> list[str]:

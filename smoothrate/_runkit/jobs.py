@@ -129,7 +129,7 @@ def _on_processes(
     attempt: Callable[..., Any], jobs: Sequence[Job], workers: int, threads: int
 ) -> Outcomes[Job]:
     # A pool for each worker: a crash breaks its whole pool, and so can be laid on the right job.
-    from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+    from loky import BrokenProcessPool, ProcessPoolExecutor
 
     limits = {f"{name}_NUM_THREADS": str(threads) for name in ("OMP", "OPENBLAS", "MKL")}
     start = {"initializer": _exit_with, "initargs": (os.getpid(),), "env": limits}

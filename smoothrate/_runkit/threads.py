@@ -18,7 +18,7 @@ _budget: ContextVar[int | None] = ContextVar("thread_budget", default=None)
 
 def core_count() -> int:
     """Cores that this process may use, within its affinity mask and container quota."""
-    from joblib import cpu_count
+    from loky import cpu_count
 
     return int(cpu_count())
 
