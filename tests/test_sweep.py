@@ -14,7 +14,7 @@ from support import as_flags, call, finish, start, strict_json, wait_until
 from toy_estimators import Mean
 
 import smoothrate as sr
-from smoothrate._runkit.jobs import host_slot
+from smoothrate._runkit.cluster import host_slot
 from smoothrate._runkit.presentation import new_figure
 
 COMMAND = "smoothrate.rate_experiment"

@@ -14,7 +14,8 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.folder import read_config, refuse_changes, stored_config
+from smoothrate._runkit.folder import read_config, stored_config
+from smoothrate._runkit.reconcile import refuse_changes
 from smoothrate._runkit.settings import build
 
 KIND = "grokadd"

@@ -9,7 +9,8 @@ from grokadd.config.settings import Plan, resolve
 from grokadd.reports.published import DEPTH
 from grokadd.tasks.names import CELLS, IMBALANCED_MIX
 from smoothrate._runkit.checks import check_choice, check_integer
-from smoothrate._runkit.folder import CONFIG, refuse_changes, stored_config
+from smoothrate._runkit.folder import CONFIG, stored_config
+from smoothrate._runkit.reconcile import refuse_changes
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile
 

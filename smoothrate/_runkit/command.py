@@ -15,7 +15,7 @@ from smoothrate._runkit.checks import InputError
 
 Flags = TypeVar("Flags")
 
-_GO_ON = "run the same command to go on"
+_RESUME = "run the same command to resume"
 
 
 class Stopped(KeyboardInterrupt):
@@ -75,9 +75,9 @@ def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]
     except InputError as error:
         _exit(2, f"error: {error}")
     except KeyboardInterrupt as stop:
-        _exit(128 + getattr(stop, "number", signal.SIGINT), f"interrupted; {_GO_ON}")
+        _exit(128 + getattr(stop, "number", signal.SIGINT), f"interrupted; {_RESUME}")
     except OSError as error:
-        _exit(1, f"error: {error}; mend that, then {_GO_ON}")
+        _exit(1, f"error: {error}; fix that, then {_RESUME}")
     except MemoryError:
         _exit(1, "error: out of memory; ask for less, or use fewer workers")
 

@@ -1,12 +1,10 @@
 """A run folder: one process at a time, one set of settings."""
 
 import os
-import platform
-import sys
+import socket
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from importlib import metadata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,59 +38,40 @@ def stored_config(folder: Path, kind: str) -> dict[str, Any] | None:
     return None
 
 
-def refuse_changes(
-    folder: Path, stored: dict[str, Any], asked: dict[str, Any], free: Collection[str] = ()
-) -> None:
-    """Refuse settings that differ from the stored ones, but for the `free` ones."""
-    fixed = {name: value for name, value in asked.items() if name not in free}
-    if changes := list(_changes(stored, fixed)):
-        raise InputError(
-            f"{folder} holds a run with other settings ({'; '.join(changes)}); "
-            "repeat its settings or give another --out"
-        )
-
-
-def _changes(stored: dict[str, Any], asked: dict[str, Any]) -> Iterator[str]:
-    for name, value in asked.items():
-        held = stored.get(name)
-        if isinstance(value, dict) and isinstance(held, dict) and value.keys() == held.keys():
-            yield from (f"{name}.{change}" for change in _changes(held, value))
-        elif _as_json(value) != _as_json(held):
-            yield f"{name} is {held!r} there, not {value!r}"
-
-
-def _as_json(value: object) -> object:
-    return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value
+def _owner(lock: Path) -> str:
+    """The process id and host that the lock file names."""
+    with suppress(OSError, ValueError):
+        pid, host, *_ = lock.read_text().split()
+        return f"process {int(pid)} on {host}"
+    return "its owner is not recorded"
 
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Create and lock the folder. The operating system drops the lock when its owner dies."""
-    lock = FileLock(folder / _LOCK, timeout=_PATIENCE)
+    """Create and lock the folder.
+
+    The operating system drops the lock when its owner dies. On a file system without locks, the
+    file itself is the lock, and one that another host left behind has to be deleted by hand.
+    """
+    path = folder / _LOCK
+    lock = FileLock(path, timeout=_PATIENCE)
     with writing_to(folder):
         try:
             lock.acquire()
         except Timeout:
             raise InputError(
-                f"another process is using {folder}; wait for it or give another --out"
+                f"another process is using {folder} ({_owner(path)}); wait for it or give "
+                f"another --out, or delete {path} if that process is gone"
             ) from None
     try:
+        with suppress(OSError):  # Windows lets nobody else write to a locked file
+            if not path.stat().st_size:
+                path.write_text(f"{os.getpid()}\n{socket.gethostname()}\n")
         for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         yield
     finally:
         lock.release()
-
-
-def environment() -> dict[str, Any]:
-    """What is needed, beside the settings, to get the same numbers again."""
-    versions = {"python": platform.python_version()}
-    for package in ("smoothrate", "numpy", "scipy", "numba", "torch"):
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = "not installed"
-    return {"versions": versions, "platform": f"{sys.platform} {platform.machine()}"}
 
 
 class Stopwatch:

@@ -2,10 +2,13 @@
 
 import csv
 import io
+import logging
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +16,9 @@ from smoothrate._runkit.storage import write_atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_log = logging.getLogger(__name__)
+_MISSING_GLYPH = "Glyph .* missing from|Matplotlib currently does not support"
 
 # Okabe and Ito's palette for colour-blind readers; markers tell curves apart in grey too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -78,16 +84,39 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_atomic(path, text.getvalue())
 
 
-def new_figure(width: float, height: float) -> "Figure":
-    """A figure outside pyplot, so that the caller's backend and open figures are untouched."""
+@cache
+def figure_class() -> "type[Figure]":
+    """A figure whose PDFs embed TrueType fonts, since many journals refuse Type 3."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), layout="constrained")
+    class PrintableFigure(Figure):
+        def savefig(self, *arguments: Any, **options: Any) -> None:
+            with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+                super().savefig(*arguments, **options)
+
+    return PrintableFigure
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """A figure outside pyplot, so that the caller's backend and open figures are untouched."""
+    return figure_class()(figsize=(width, height), layout="constrained")
 
 
 def save_figure(figure: "Figure", stem: Path) -> None:
     """Write `stem`.png and `stem`.pdf."""
-    for kind in ("png", "pdf"):
-        image = io.BytesIO()
-        figure.savefig(image, format=kind, dpi=150)
-        write_atomic(stem.with_name(f"{stem.name}.{kind}"), image.getvalue())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _MISSING_GLYPH)
+        for kind in ("png", "pdf"):
+            image = io.BytesIO()
+            figure.savefig(image, format=kind, dpi=150)
+            write_atomic(stem.with_name(f"{stem.name}.{kind}"), image.getvalue())
+    others = [each for each in caught if not re.match(_MISSING_GLYPH, str(each.message))]
+    for each in others:
+        warnings.warn(each.message, stacklevel=2)
+    if len(others) < len(caught):
+        _log.warning(
+            "note: the font lacks some characters of %s.png; name one that has them as "
+            "font.family in your matplotlibrc",
+            stem,
+        )

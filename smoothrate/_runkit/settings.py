@@ -1,12 +1,18 @@
 """Settings dataclasses from JSON and keywords."""
 
+import ast
 import difflib
+import inspect
+import textwrap
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from smoothrate._runkit.checks import InputError
 
 Settings = TypeVar("Settings")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _frozen(value: Any) -> Any:
@@ -20,7 +26,8 @@ def build(kind: type[Settings], values: object) -> Settings:
     if not isinstance(values, dict):
         raise InputError(f"the settings are {values!r}; give names with their values")
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    for name in values.keys() - known.keys():
+    if unknown := [str(name) for name in values if name not in known]:
+        name = unknown[0]
         close = difflib.get_close_matches(name, known, n=1)
         cure = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
         raise InputError(f"there is no setting {name!r}; {cure}")
@@ -28,3 +35,37 @@ def build(kind: type[Settings], values: object) -> Settings:
         if name not in values and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"the setting {name!r} is missing; add it")
     return kind(**{name: _frozen(value) for name, value in values.items()})
+
+
+def _field_docs(kind: type) -> dict[str, str]:
+    """The string under each field, which `--help` shows too."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
+        for field, after in pairwise(ast.iter_child_nodes(definition))
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
+def documented(kind: type, without: Collection[str] = ()) -> Callable[[Function], Function]:
+    """Show the fields of the dataclass `kind` in `help`, in place of a function's `**settings`."""
+
+    def decorate(function: Function) -> Function:
+        signature, docs = inspect.signature(function), _field_docs(kind)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        shown = [f for f in fields(kind) if f.name not in (*without, *signature.parameters)]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [
+            inspect.Parameter(field.name, keyword, default=field.default, annotation=field.type)
+            for field in shown
+            if field.default is not MISSING
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=own + added)
+        lines = (
+            textwrap.fill(f"{p.name}: {docs[p.name]}", 92, subsequent_indent="    ") for p in added
+        )
+        listing = textwrap.indent("\n".join(lines), "    ")
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nSettings:\n{listing}"
+        return function
+
+    return decorate

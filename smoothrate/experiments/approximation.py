@@ -10,16 +10,10 @@ from typing import Any
 import numpy as np
 
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
-from smoothrate._runkit.folder import (
-    CONFIG,
-    RESULT,
-    Stopwatch,
-    claim,
-    refuse_changes,
-    stored_config,
-)
+from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, claim, stored_config
 from smoothrate._runkit.jobs import Failure, Resources, run_jobs
 from smoothrate._runkit.presentation import duration, progress_bar
+from smoothrate._runkit.reconcile import refuse_changes
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json

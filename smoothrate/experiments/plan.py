@@ -15,7 +15,8 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.folder import refuse_changes, stored_config
+from smoothrate._runkit.folder import stored_config
+from smoothrate._runkit.reconcile import refuse_changes
 from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
 from smoothrate.estimators.rule import TrainingRule, amended, stored_rule

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from smoothrate._runkit.folder import REPORT, RESULT, environment
+from smoothrate._runkit.folder import REPORT, RESULT
 from smoothrate._runkit.presentation import plain_text, save_figure, table, write_csv
+from smoothrate._runkit.provenance import environment
 from smoothrate._runkit.storage import DamagedFile, read_json, write_atomic, write_json
 from smoothrate.experiments.records import Record
 from smoothrate.experiments.results import Curve, Result, result_json
