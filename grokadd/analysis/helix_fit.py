@@ -1,37 +1,52 @@
 """How much of a set of number embeddings is a helix (Kantamneni and Tegmark, 2025).
 
-Row a is regressed on [a, sin(2πa/T), cos(2πa/T)] for each period T.
+Row a is regressed on [a, sin(2πa/T), cos(2πa/T)] for each period T. The regression says how
+much variance those columns explain; whether there is a circle is decided in `periodicity`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from grokadd.analysis.periodicity import Periodicity, measure_periodicity
+from grokadd.analysis.spectra import (
+    Floats,
+    Peak,
+    fine_spectrum,
+    fourier_power,
+    orthonormal_span,
+    strongest_peaks,
+    waves,
+)
 from smoothrate._runkit.checks import InputError, check_integer, check_real
-
-Floats = NDArray[np.float64]
 
 MAX_ROWS, MAX_COLUMNS, MAX_PERIODS = 5000, 65_536, 2500
 _PERMUTATIONS = 999
+_SHUFFLED_COLUMNS = 600  # multiplied at once: enough for a fast matrix product
 
 
 @dataclass(frozen=True, kw_only=True)
 class HelixFit:
-    """Shares are of the variance about the mean row."""
+    """What `fit_helix` found. Fractions are of the variance about the mean row.
+
+    Only `periodicity` says whether there is a circle: a straight line has an `r2` of 1 and the
+    smallest possible `p_value`.
+    """
 
     periods: list[float]
-    r2: float  # with an intercept
+    periodicity: list[Periodicity] = field(default_factory=list)  # a verdict for each period
+    r2: float  # the fraction that the line and the circles explain, with an intercept
     r2_paper: float  # without, as published: a perfect straight line scores only 0.257
     chance: float  # the mean of `r2` over random embeddings
     lookup: float  # its mean over embeddings that are a random vector for each last digit
-    p_value: float  # of `r2`, against shuffled rows
-    linear: float  # the share of the line alone
+    p_value: float  # of `r2`, against shuffled rows: any smooth dependence on a makes it small
+    linear: float  # the fraction that the line explains alone
     circular: float  # what the circles add to it
-    importance: list[float]  # power at 1/T over the mean power; 1 for noise
+    importance: list[float]  # power at 1/T over the mean power, trend included; 1 for noise
     spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
+    peaks: list[Peak] = field(default_factory=list)  # the strongest periods after the trend
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
@@ -42,7 +57,7 @@ def check_shape(shape: tuple[int, ...]) -> None:
         )
 
 
-def checked_periods(periods: Any) -> list[float]:
+def checked_periods(periods: object) -> list[float]:
     listed = np.array(periods, dtype=object, ndmin=1).tolist()
     check_integer("the count of periods", len(listed), 1, MAX_PERIODS)
     for period in listed:
@@ -72,22 +87,33 @@ def _centred(matrix: ArrayLike) -> Floats:
     return rows - rows.mean(axis=0)
 
 
-def orthonormal_span(columns: Floats) -> Floats:
-    """An orthonormal basis; it drops the sine at T = 2, which is zero, and repeated periods."""
-    vectors, sizes, _ = np.linalg.svd(columns, full_matrices=False)
-    return vectors[:, sizes > 1e-9 * sizes[0]]
+def _compact(rows: Floats) -> Floats:
+    """Rows with the same inner products, in no more columns than there are rows."""
+    return np.linalg.qr(rows.T, mode="r").T if rows.shape[1] > len(rows) else rows
 
 
 def _share(span: Floats, rows: Floats) -> float:
     return float(((span.T @ rows) ** 2).sum() / (rows**2).sum())
 
 
+def _mean_power(rows: Floats) -> float:
+    """Over the non-zero Fourier frequencies, by Parseval's theorem."""
+    return float(len(rows) * np.vdot(rows, rows) / (len(rows) - 1))
+
+
+def _relative_power(rows: Floats, frequencies: ArrayLike) -> Floats:
+    powers = ((waves(len(rows), frequencies).T @ rows) ** 2).sum(axis=1)
+    return powers.reshape(2, -1).sum(axis=0) / _mean_power(rows)
+
+
 def spectrum(matrix: ArrayLike, frequencies: ArrayLike) -> Floats:
     """Power at each frequency, summed over dimensions, over the mean of all non-zero ones."""
-    rows = _centred(matrix)
-    waves = np.exp(-2j * np.pi * np.outer(np.asarray(frequencies), np.arange(len(rows))))
-    mean_power = len(rows) * (rows**2).sum() / (len(rows) - 1)  # by Parseval
-    return (np.abs(waves @ rows) ** 2).sum(axis=1) / mean_power
+    return _relative_power(_centred(matrix), frequencies)
+
+
+def detrended_spectrum(matrix: ArrayLike) -> tuple[Floats, Floats]:
+    """A fine grid of frequencies, and the fraction of the variance at each, after the trend."""
+    return fine_spectrum(_centred(matrix))
 
 
 def helix_directions(matrix: Floats, periods: Sequence[float]) -> Floats:
@@ -103,6 +129,19 @@ def circle_coordinates(matrix: ArrayLike, period: float) -> Floats:
     return np.pad(points, ((0, 0), (0, 2 - points.shape[1])))
 
 
+def line_coordinates(matrix: ArrayLike, period: float) -> Floats:
+    """(numbers,): the rows projected on the part of the fitted line that leaves the circle's plane.
+
+    It is zero if the line lies in that plane, as it must at a width of 2.
+    """
+    rows = _centred(matrix)
+    directions = helix_directions(rows, [period])
+    plane = orthonormal_span(directions[1:].T)
+    axis = directions[0] - plane @ (plane.T @ directions[0])
+    length = np.linalg.norm(axis)
+    return rows @ axis / length if length > 1e-9 else np.zeros(len(rows))
+
+
 def helix_basis(count: int, periods: Sequence[float]) -> Floats:
     """Columns: the line, each period's sine, and each period's cosine."""
     a = np.arange(count)
@@ -115,8 +154,27 @@ def _linear_share(rows: Floats) -> float:
     return _share(orthonormal_span(line - line.mean()), rows)
 
 
+def _shuffle_p_value(span: Floats, rows: Floats, r2: float) -> float:
+    rng, total = np.random.default_rng(0), np.vdot(rows, rows)
+    batch, as_high = max(1, _SHUFFLED_COLUMNS // span.shape[1]), 0
+    for done in range(0, _PERMUTATIONS, batch):
+        orders = [rng.permutation(len(rows)) for _ in range(min(batch, _PERMUTATIONS - done))]
+        fitted = np.concatenate([span[order].T for order in orders]) @ rows
+        as_high += int(((fitted**2).reshape(len(orders), -1).sum(axis=1) / total >= r2).sum())
+    return (1 + as_high) / (1 + _PERMUTATIONS)
+
+
 def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
-    """Fit a helix to a matrix whose row a is the embedding of the number a."""
+    """Test number embeddings for a circle at each period, and regress them on a helix.
+
+    Arguments:
+        matrix: An array or tensor of shape (numbers, width), whose row a embeds the number a.
+        periods: The periods T of the circles, each at least 2. They need not be whole numbers.
+
+    Returns:
+        A `HelixFit`. Its `periodicity[i]["verdict"]` is "none", "periodic" or "circle" for
+        `periods[i]`, and its `r2` is the fraction of the variance that the helix explains.
+    """
     periods, rows = checked_periods(periods), _centred(matrix)
     if len(rows) < 2 * len(periods) + 3:
         raise InputError(
@@ -127,20 +185,20 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     span = orthonormal_span(basis - basis.mean(axis=0))
     r2, linear = _share(span, rows), _linear_share(rows)
     digits = np.eye(10)[np.arange(len(rows)) % 10]
-    rng = np.random.default_rng(0)
-    compact = np.linalg.qr(rows.T).R.T  # the same inner products, in few columns
-    shuffled = np.array([_share(rng.permutation(span), compact) for _ in range(_PERMUTATIONS)])
+    compact = _compact(rows)
     return HelixFit(
         periods=periods,
+        periodicity=measure_periodicity(compact, periods),
         r2=r2,
         r2_paper=_share(orthonormal_span(basis), rows),
         chance=span.shape[1] / (len(rows) - 1),
         lookup=_share(span, digits - digits.mean(axis=0)),
-        p_value=float((1 + (shuffled >= r2).sum()) / (1 + _PERMUTATIONS)),
+        p_value=_shuffle_p_value(span, compact, r2),
         linear=linear,
         circular=r2 - linear,
-        importance=spectrum(rows, 1 / np.array(periods)).tolist(),
-        spectrum=spectrum(compact, np.arange(1, len(rows) // 2 + 1) / len(rows)).tolist(),
+        importance=_relative_power(rows, 1 / np.array(periods)).tolist(),
+        spectrum=(fourier_power(compact, len(rows))[1:] / _mean_power(rows)).tolist(),
+        peaks=strongest_peaks(compact),
     )
 
 
@@ -155,3 +213,11 @@ def circular_share(matrix: ArrayLike) -> float:
     """`fit_helix(matrix).circular` alone."""
     rows = _centred(matrix)
     return helix_r2(rows) - _linear_share(rows)
+
+
+def line_and_circle_shares(matrix: ArrayLike) -> tuple[float, float]:
+    """`linear` and `circular` of `fit_helix(matrix)`; both are 0 if all rows are equal."""
+    if not np.diff(np.asarray(matrix), axis=0).any():
+        return 0.0, 0.0
+    linear = _linear_share(_centred(matrix))
+    return linear, helix_r2(matrix) - linear
