@@ -1,11 +1,13 @@
 """A run's report, built from its stored records alone."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
-from grokadd.analysis.grokking import measure_grokking
-from grokadd.reports.figures import accuracy_figure, helix_figure
-from grokadd.reports.helix import fit_table
+from grokadd.analysis.grokking import Collapse, measure_grokking
+from grokadd.analysis.helix_fit import fit_helix
+from grokadd.reports.figures import accuracy_figure
+from grokadd.reports.helix import HelixRecord, helix_summary, verdict_figure, verdict_sentence
 from grokadd.reports.published import DEPTH
 from grokadd.storage.run import WRONG, Run, learning_curves
 from grokadd.training.trainer import PROBES
@@ -39,6 +41,14 @@ def _title(run: Run) -> str:
     )
 
 
+def _helix_record(run: Run) -> HelixRecord | None:
+    """The stored fit; one from before the verdict existed is completed from the embeddings."""
+    stored = (run.result or {})["helix"]
+    if not stored or "periodicity" in stored:
+        return stored
+    return asdict(fit_helix(run.embeddings(), stored["periods"])) | stored
+
+
 def summary(run: Run) -> str:
     """The closing table of a run that has ended."""
     result = run.result or {}
@@ -52,10 +62,24 @@ def summary(run: Run) -> str:
     rows = [_accuracy_row(name, count) for name, count in counts.items()]
     mse = "undefined" if test["mse"] is None else f"{test['mse']:.4g}"
     lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
-    if helix := result["helix"]:
-        lines.append(f"Helix at T = 10: R² {helix['r2']:.3f} (chance {helix['chance']:.3f}).")
+    if helix := _helix_record(run):
+        lines += map(verdict_sentence, helix["periodicity"])
+        lines.append(
+            f"The circle explains {helix['circular']:.1%} of the variance, and the line "
+            f"{helix['linear']:.1%}."
+        )
     scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
     return "\n\n".join([head, scores, " ".join(lines)])
+
+
+def _collapses_cell(collapses: tuple[Collapse, ...]) -> str:
+    if not collapses:
+        return "none"
+    first, last = collapses[0], collapses[-1]
+    ending = "not recovered" if last.recovery is None else f"recovered at {last.recovery:,.0f}"
+    if len(collapses) == 1:
+        return f"at {first.step:,.0f}, {ending}"
+    return f"{len(collapses)}, from {first.step:,.0f}; the last at {last.step:,.0f}, {ending}"
 
 
 def _learning_section(run: Run) -> str:
@@ -65,12 +89,16 @@ def _learning_section(run: Run) -> str:
         found = measure_grokking(curves["step"], curves["train"], curves["test"])
         midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
         sharpness = f"{found.test.sharpness:.1f}" if found.test else "–"
-        rows.append([cell, *midpoints, sharpness, found.kind])
+        rows.append([cell, *midpoints, sharpness, found.kind, _collapses_cell(found.collapses)])
     return (
         "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
         f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
-        "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way.\n\n"
-        + table(["cell", "training midpoint", "test midpoint", "sharpness", "learning"], rows)
+        "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "
+        "A collapse is a large fall in training or test accuracy after it has risen.\n\n"
+        + table(
+            ["cell", "training midpoint", "test midpoint", "sharpness", "learning", "collapses"],
+            rows,
+        )
     )
 
 
@@ -102,13 +130,15 @@ def write_report(run: Run) -> None:
             "all cells at once with L2R tokens and the `paper` recipe."
         )
     if run.history:
-        save_figure(accuracy_figure(run.history, plan.phase_change, title), run.folder / "accuracy")
+        embeddings = [run.embeddings(row["step"]) for row in run.history]
+        figure = accuracy_figure(run.history, plan.phase_change, title, embeddings)
+        save_figure(figure, run.folder / "accuracy")
         parts.append(_learning_section(run))
     if test := result["test"]:
         _write_accuracies(run, test)
         parts += [_errors_section(test)] if "carries" in test else []
-    if result["helix"]:
-        save_figure(helix_figure(run.embeddings(), title), run.folder / "helix")
-        parts.append(f"## Helix\n\n{fit_table(result['helix'])}\n\n![helix](helix.png)")
+    if helix := _helix_record(run):
+        save_figure(verdict_figure(run.embeddings(), helix, title), run.folder / "helix")
+        parts.append(f"## Helix\n\n{helix_summary(helix)}\n\n![helix](helix.png)")
     parts.append("Repeat this run with `python -m grokadd.run --config config.json --out NEW`.")
     write_atomic(run.folder / REPORT, "\n\n".join(parts) + "\n")
