@@ -2,15 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.lazy import exports
 
 if TYPE_CHECKING:
+    from grokadd.analysis.grokking import measure_grokking
     from grokadd.analysis.helix_fit import fit_helix
     from grokadd.experiments.single_run import train
     from grokadd.storage.run import load_run
     from grokadd.tasks.tokens import encode_number
 
-__all__ = ["encode_number", "fit_helix", "load_run", "train"]
+__all__ = ["InputError", "encode_number", "fit_helix", "load_run", "measure_grokking", "train"]
 
 __getattr__ = exports(
     __name__,
@@ -18,6 +20,7 @@ __getattr__ = exports(
         "encode_number": "tasks.tokens",
         "fit_helix": "analysis.helix_fit",
         "load_run": "storage.run",
+        "measure_grokking": "analysis.grokking",
         "train": "experiments.single_run",
     },
 )
