@@ -145,7 +145,7 @@ def line_coordinates(matrix: ArrayLike, period: float) -> Floats:
 def helix_basis(count: int, periods: Sequence[float]) -> Floats:
     """Columns: the line, each period's sine, and each period's cosine."""
     a = np.arange(count)
-    angles = 2 * np.pi * a[:, None] / np.array(periods)
+    angles = 2 * np.pi * a[:, None] / np.array(periods, dtype=float)
     return np.column_stack([a / count, np.sin(angles), np.cos(angles)])
 
 
@@ -155,12 +155,17 @@ def _linear_share(rows: Floats) -> float:
 
 
 def _shuffle_p_value(span: Floats, rows: Floats, r2: float) -> float:
-    rng, total = np.random.default_rng(0), np.vdot(rows, rows)
+    """The fraction of shuffles that score `r2` or more, counting the rows as they are as one."""
+    rng, total, single = np.random.default_rng(0), np.vdot(rows, rows), rows.astype(np.float32)
     batch, as_high = max(1, _SHUFFLED_COLUMNS // span.shape[1]), 0
     for done in range(0, _PERMUTATIONS, batch):
-        orders = [rng.permutation(len(rows)) for _ in range(min(batch, _PERMUTATIONS - done))]
-        fitted = np.concatenate([span[order].T for order in orders]) @ rows
-        as_high += int(((fitted**2).reshape(len(orders), -1).sum(axis=1) / total >= r2).sum())
+        spans = [rng.permutation(span) for _ in range(min(batch, _PERMUTATIONS - done))]
+        fitted = np.hstack(spans, dtype=np.float32).T @ single
+        shares = np.square(fitted, dtype=float).reshape(len(spans), -1).sum(axis=1) / total
+        # Single precision is twice as fast, and only the close calls need more.
+        for close in np.flatnonzero(np.isclose(shares, r2, rtol=1e-5, atol=1e-9)):
+            shares[close] = _share(spans[close], rows)
+        as_high += int((shares >= r2).sum())
     return (1 + as_high) / (1 + _PERMUTATIONS)
 
 
@@ -196,7 +201,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
         p_value=_shuffle_p_value(span, compact, r2),
         linear=linear,
         circular=r2 - linear,
-        importance=_relative_power(rows, 1 / np.array(periods)).tolist(),
+        importance=_relative_power(rows, 1 / np.array(periods, dtype=float)).tolist(),
         spectrum=(fourier_power(compact, len(rows))[1:] / _mean_power(rows)).tolist(),
         peaks=strongest_peaks(compact),
     )

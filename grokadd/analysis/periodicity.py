@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc
 
-from grokadd.analysis.residues import class_sums, phase_classes, probe_accuracy, whiten
+from grokadd.analysis.residues import MIN_CLASSES, class_sums, phase_classes, probe_accuracy, whiten
 from grokadd.analysis.spectra import Floats, span_beyond, trend_span, waves, without
 
 Verdict = Literal["none", "periodic", "circle"]
@@ -28,7 +28,7 @@ Verdict = Literal["none", "periodic", "circle"]
 PEAK_LEVEL, ORDER_LEVEL = 0.01, 0.05  # of the two p-values
 MIN_PEAK = 1.5
 MIN_ROUNDNESS = 0.5
-MIN_CYCLES, MIN_ROWS, MIN_CLASSES = 4, 16, 5
+MIN_CYCLES, MIN_ROWS = 4, 16
 _NEIGHBOURS = 4  # bins on each side of 1/T
 _TREND_CYCLES = 2  # the trend absorbs slower waves
 _ORDERS = 999

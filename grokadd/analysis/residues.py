@@ -3,27 +3,30 @@
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import cholesky, solve_triangular
-from scipy.sparse import csr_array
 
 from grokadd.analysis.spectra import Floats
 
 FOLDS = 10
-_PHASE_BINS = 10  # the fewest classes for a period that is no whole number
+MIN_CLASSES = 5  # the fewest whose order round a circle can be tested
 
 
 def phase_classes(count: int, period: float) -> NDArray[np.intp]:
     """The class of each number: a mod T, or its bin of phase if T is no whole number."""
-    bins = period if period == int(period) else max(_PHASE_BINS, int(period))
+    # Bins narrower than one number would make any table look smooth, and so look like a circle.
+    bins = period if period == int(period) else max(MIN_CLASSES, round(period))
     nearest = np.rint(np.arange(count) * (bins / period)) % float(bins)
     return np.unique(nearest, return_inverse=True)[1]
 
 
 def class_sums(classes: NDArray[np.intp], rows: Floats) -> Floats:
-    return csr_array((np.ones(len(classes)), (classes, np.arange(len(classes))))) @ rows
+    return (classes == np.arange(classes.max() + 1)[:, None]) @ rows
 
 
 def whiten(rows: Floats, penalty: float) -> Floats:
     """`rows` in coordinates where rowsᵀ rows + penalty · I is the identity."""
+    # Single precision is twice as fast, and enough when the penalty bounds the condition number.
+    if penalty > 1e-5 * np.vdot(rows, rows):
+        rows = rows.astype(np.float32)
     gram = rows.T @ rows
     gram[np.diag_indices_from(gram)] += penalty
     factor = cholesky(gram.T, lower=True, overwrite_a=True, check_finite=False)
@@ -58,7 +61,7 @@ def probe_accuracy(whitened: Floats, classes: NDArray[np.intp]) -> float:
         members = labels == np.arange(len(sizes))[:, None]
         trained = sizes - members.sum(axis=1)
         roots = np.sqrt(np.maximum(trained, 1))
-        stacked = np.vstack([(sums - members @ held) / roots[:, None], held])
+        stacked = np.vstack([(sums - members @ held) / roots[:, None], held], dtype=held.dtype)
         identity = np.eye(len(stacked))
         products = (np.linalg.inv(identity - stacked @ stacked.T) - identity)[:, : len(sizes)]
         scores = products[len(sizes) :] / roots - products.diagonal() / (2 * roots**2)

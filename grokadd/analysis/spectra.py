@@ -9,6 +9,7 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import fft
 
 Floats = NDArray[np.float64]
 
@@ -57,8 +58,8 @@ def fourier_power(rows: Floats, length: int) -> Floats:
     """Power at the frequencies k/length from 0 to 1/2, summed over columns."""
     power = np.zeros(length // 2 + 1)
     for start in range(0, rows.shape[1], _COLUMNS_AT_ONCE):
-        transform = np.fft.rfft(rows[:, start : start + _COLUMNS_AT_ONCE].T, length)
-        power += (transform.real**2 + transform.imag**2).sum(axis=0)
+        transform = fft.rfft(rows[:, start : start + _COLUMNS_AT_ONCE], length, axis=0)
+        power += (transform.real**2 + transform.imag**2).sum(axis=1)
     return power
 
 
@@ -66,13 +67,14 @@ def fine_spectrum(rows: Floats) -> tuple[Floats, Floats]:
     """Frequencies in (0, 1/2], and the power that centred `rows` have there after the trend.
 
     Power is scaled so that a circle's peak is as high as its fraction of the total variance.
+    At 1/2 a wave meets its mirror image, so a peak there is twice as high as its fraction.
     """
     count = len(rows)
     # The summed autocorrelation fixes the spectrum on any grid, so only one series is padded.
-    lags = np.fft.irfft(fourier_power(without(trend_span(count), rows), 2 * count))[:count]
+    lags = fft.irfft(fourier_power(without(trend_span(count), rows), 2 * count))[:count]
     length = GRID_POINTS_PER_BIN * count
-    power = np.maximum(2 * np.fft.rfft(lags, length).real - lags[0], 0)
-    return np.fft.rfftfreq(length)[1:], 2 * power[1:] / (count * np.vdot(rows, rows))
+    power = np.maximum(2 * fft.rfft(lags, length).real - lags[0], 0)
+    return fft.rfftfreq(length)[1:], 2 * power[1:] / (count * np.vdot(rows, rows))
 
 
 def strongest_peaks(rows: Floats) -> list[Peak]:
@@ -80,13 +82,16 @@ def strongest_peaks(rows: Floats) -> list[Peak]:
     frequencies, power = fine_spectrum(rows)
     padded = np.r_[np.inf, power, -np.inf]
     maxima = np.flatnonzero((power > padded[:-2]) & (power >= padded[2:]))
-    known, total = trend_span(len(rows)), np.vdot(rows, rows)
-    peaks = []
+    candidates = frequencies[maxima[np.argsort(-power[maxima])][:_CANDIDATE_PEAKS]]
     # A side lobe adds nothing once its main peak has been fitted, and so drops out of the list.
-    for frequency in frequencies[maxima[np.argsort(-power[maxima])][:_CANDIDATE_PEAKS]]:
-        plane = span_beyond(known, waves(len(rows), [frequency]))
-        variance = float(((plane.T @ rows) ** 2).sum() / total)
-        peaks.append(Peak(period=float(1 / frequency), variance=variance))
-        known = np.column_stack([known, plane])
+    spans = [trend_span(len(rows))]
+    for frequency in candidates:
+        spans.append(span_beyond(np.hstack(spans), waves(len(rows), [frequency])))
+    variances = ((np.hstack(spans).T @ rows) ** 2).sum(axis=1) / np.vdot(rows, rows)
+    _, *by_peak, _ = np.split(variances, np.cumsum([span.shape[1] for span in spans]))
+    peaks = [
+        Peak(period=float(1 / frequency), variance=float(parts.sum()))
+        for frequency, parts in zip(candidates, by_peak, strict=True)
+    ]
     peaks.sort(key=lambda peak: -peak["variance"])
     return [peak for peak in peaks[:_LISTED_PEAKS] if peak["variance"] >= 0.001]

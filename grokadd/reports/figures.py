@@ -78,7 +78,8 @@ def _draw_numbers(axes: "Axes", points: Floats, period: float) -> None:
             members = points[residue :: int(period)].T
             axes.plot(*members, marker, color=colours(residue), markersize=size, label=str(residue))
     else:
-        axes.scatter(*points.T, c=numbers % period, s=size**2, cmap="hsv", vmin=0, vmax=period)
+        phases = numbers % float(period)
+        axes.scatter(*points.T, c=phases, s=size**2, cmap="hsv", vmin=0, vmax=float(period))
 
 
 def _draw_spectrum(axes: "Axes", embeddings: ArrayLike) -> None:
