@@ -190,7 +190,8 @@ def test_the_spectrum_finds_a_period_between_bins_under_a_trend():
     assert all(peak["variance"] < 0.002 for peak in rest)  # side lobes are not peaks
     frequencies, variances = detrended_spectrum(matrix)
     transform = np.exp(-2j * np.pi * np.outer(frequencies, A)) @ detrended(matrix)
-    assert variances == pytest.approx(2 * (np.abs(transform) ** 2).sum(axis=1) / (100**2 * total))
+    expected = 2 * (np.abs(transform) ** 2).sum(axis=1) / (100**2 * total)
+    assert variances == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_shuffle_p_value_against_a_plain_loop():

@@ -83,8 +83,9 @@ def _centred(matrix: ArrayLike) -> Floats:
         raise InputError("the matrix holds NaN or infinity; give finite numbers")
     if (rows == rows[0]).all():
         raise InputError("all rows of the matrix are equal; give one that varies")
-    rows = rows / np.abs(rows).max()
-    return rows - rows.mean(axis=0)
+    rows = rows / max(rows.max(), -rows.min())
+    rows -= rows.mean(axis=0)
+    return rows
 
 
 def _compact(rows: Floats) -> Floats:

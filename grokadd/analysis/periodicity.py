@@ -139,12 +139,13 @@ def _roundness(axes: Floats, noise: float = 0.0) -> float:
     return _ratio(short, long) ** 0.5
 
 
-def _judge(peak: _Peak, order: _Order | None, classes: int) -> tuple[Verdict, str]:
+def _judge(peak: _Peak, order: _Order | None, classes: int, period: float) -> tuple[Verdict, str]:
     if peak.p_value > PEAK_LEVEL or peak.ratio < MIN_PEAK:
         return "none", "the power at this period does not stand out from its neighbours"
     if order is None:
         return "periodic", f"there is a peak, but {classes} classes are too few to test their order"
-    chance = 2 / (classes - 1)
+    # What a random table of T entries scores. A fractional T may have more classes than that.
+    chance = 2 / (max(period, 4) - 1)
     # Five classes have only 12 orders round a circle, so there the natural one must be the best.
     level = 1 / 12 if classes == MIN_CLASSES else ORDER_LEVEL
     if order.p_value > level or order.net_first_harmonic < chance + (1 - chance) / 3:
@@ -188,7 +189,7 @@ def measure_periodicity(rows: Floats, periods: Sequence[float]) -> list[Periodic
         peak, order = _test_peak(residual, trend, period, floor), None
         if class_count >= MIN_CLASSES:
             order = _test_order(residual, classes, period, peak.noise)
-        verdict, reason = _judge(peak, order, class_count)
+        verdict, reason = _judge(peak, order, class_count, period)
         return Periodicity(
             period=period,
             verdict=verdict,

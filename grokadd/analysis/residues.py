@@ -12,8 +12,9 @@ MIN_CLASSES = 5  # the fewest whose order round a circle can be tested
 
 def phase_classes(count: int, period: float) -> NDArray[np.intp]:
     """The class of each number: a mod T, or its bin of phase if T is no whole number."""
-    # Bins narrower than one number would make any table look smooth, and so look like a circle.
-    bins = period if period == int(period) else max(MIN_CLASSES, round(period))
+    # Wide bins would average away the higher harmonics, and make a table look like a circle.
+    phase_bins = max(MIN_CLASSES, min(round(3 * period), count // 4))
+    bins = period if period == int(period) else phase_bins
     nearest = np.rint(np.arange(count) * (bins / period)) % float(bins)
     return np.unique(nearest, return_inverse=True)[1]
 

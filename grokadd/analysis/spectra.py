@@ -40,7 +40,8 @@ def span_beyond(known: Floats, columns: Floats) -> Floats:
 
 def without(span: Floats, rows: Floats) -> Floats:
     """`rows` minus their projection on the orthonormal columns of `span`."""
-    return rows - span @ (span.T @ rows)
+    projection = span @ (span.T @ rows)
+    return np.subtract(rows, projection, out=projection)
 
 
 def trend_span(count: int) -> Floats:
@@ -54,7 +55,7 @@ def waves(count: int, frequencies: ArrayLike) -> Floats:
     return np.column_stack([np.sin(angles), np.cos(angles)])
 
 
-def fourier_power(rows: Floats, length: int) -> Floats:
+def fourier_power(rows: NDArray[np.floating], length: int) -> Floats:
     """Power at the frequencies k/length from 0 to 1/2, summed over columns."""
     power = np.zeros(length // 2 + 1)
     for start in range(0, rows.shape[1], _COLUMNS_AT_ONCE):
@@ -70,8 +71,9 @@ def fine_spectrum(rows: Floats) -> tuple[Floats, Floats]:
     At 1/2 a wave meets its mirror image, so a peak there is twice as high as its fraction.
     """
     count = len(rows)
+    residual = without(trend_span(count), rows).astype(np.float32)
     # The summed autocorrelation fixes the spectrum on any grid, so only one series is padded.
-    lags = fft.irfft(fourier_power(without(trend_span(count), rows), 2 * count))[:count]
+    lags = fft.irfft(fourier_power(residual, 2 * count))[:count]
     length = GRID_POINTS_PER_BIN * count
     power = np.maximum(2 * fft.rfft(lags, length).real - lags[0], 0)
     return fft.rfftfreq(length)[1:], 2 * power[1:] / (count * np.vdot(rows, rows))
