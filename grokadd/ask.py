@@ -2,12 +2,17 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import run_command
+
+if TYPE_CHECKING:
+    from grokadd.tasks.problems import Ids
 
 
 @dataclass(frozen=True)
@@ -19,31 +24,48 @@ class Flags:
     problems: Positional[tuple[str, ...]] = ()
     """Problems such as "123+45". Those with an answer after "=" are scored."""
     file: Path | None = None
-    """A text file with a problem on each line, or a table with a column of them."""
+    """A text file with a problem on each line, or a CSV or JSON table of problems or operands."""
+    encoding: str | None = None
+    """The file's encoding, such as cp932; by default it is detected."""
+
+
+def _count_seen(pairs: list[tuple[int, int]], trained: "Ids") -> int:
+    import numpy as np
+
+    nearby = trained[np.isin(trained[:, 0], [a for a, _ in pairs])]
+    known = set(map(tuple, nearby.tolist()))
+    return sum(pair in known for pair in pairs)
 
 
 def main(flags: Flags) -> None:
-    from grokadd.readers.problem_file import read_problems
-
-    lines = read_problems(flags.file) if flags.file else {}
-    asked = [("", text) for text in flags.problems]
-    asked += [(f"{flags.file}, line {number}: ", text) for number, text in lines.items()]
-    if not asked:
+    if not flags.problems and flags.file is None:
         raise InputError('no problem was given; add one, such as "123+45", or a --file with some')
 
+    from grokadd.readers.problem_file import read_problems
     from grokadd.storage.run import load_run
+    from grokadd.tasks.names import SIGNS
     from grokadd.tasks.questions import parse_question
 
-    run, expected = load_run(flags.run), []
-    for place, text in asked:
-        try:
-            expected.append(parse_question(text, run._plan.settings.operation).expected)
-        except InputError as error:
-            raise InputError(f"{place}{error}") from None
-    replies = run.answer([text for _, text in asked])
+    run = load_run(flags.run)
+    operation = run._plan.settings.operation
+    parse = partial(parse_question, operation=operation)
+    asked, questions = list(flags.problems), [*map(parse, flags.problems)]
+    if flags.file is not None:
+        asked += read_problems(flags.file, flags.encoding, SIGNS[operation], parse).values()
+        questions += map(parse, asked[len(questions) :])
+    replies = run.answer(asked)
     print("\n".join("?" if reply is None else str(reply) for reply in replies))
-    if marks := [a == b for a, b in zip(replies, expected, strict=True) if b is not None]:
-        print(f"{sum(marks)} of {len(marks)} match the answers given", file=sys.stderr)
+    scored = [
+        (q, reply) for q, reply in zip(questions, replies, strict=True) if q.expected is not None
+    ]
+    if scored:
+        matches = sum(question.expected == reply for question, reply in scored)
+        seen = _count_seen([(q.a, q.b) for q, _ in scored], run.problems("train"))
+        print(
+            f"{matches} of {len(scored)} match the answers given; "
+            f"{seen} of the {len(scored)} were in training",
+            file=sys.stderr,
+        )
 
 
 if __name__ == "__main__":

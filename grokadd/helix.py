@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Flags:
-    """Fit a helix to number embeddings, beside chance, a lookup table and shuffled rows."""
+    """Test number embeddings for a helix: none, periodic or circle, with the evidence."""
 
     source: Positional[str]
     """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
@@ -34,12 +34,23 @@ class Flags:
     """A folder for the figure and the spectrum; by default nothing is written."""
     json: bool = False
     """Print JSON."""
+    leading_space: bool = False
+    """For hf: read the tokens that start with a space, as numbers inside a sentence do."""
+    revision: str | None = None
+    """For hf: a branch, tag or commit, such as step1000; by default main."""
+    encoding: str | None = None
+    """For a text matrix: its encoding, such as cp932; by default it is detected."""
 
 
 def _open(flags: Flags) -> "tuple[Any, Run | None]":
     from grokadd.tasks.tokens import NUMBER_TOKENS
 
     path = Path(flags.source).expanduser()
+    is_model = flags.source.startswith("hf:")
+    if not is_model and (flags.leading_space or flags.revision is not None):
+        raise InputError("--leading-space and --revision belong to an hf: model; drop them")
+    if flags.source and (path / "tokenizer.json").is_file():
+        raise InputError(f"{path} holds a language model, not a run; give hf:{path}")
     if flags.source and path.is_dir():
         from grokadd.storage.run import load_run
 
@@ -49,18 +60,26 @@ def _open(flags: Flags) -> "tuple[Any, Run | None]":
         return run.embeddings()[: flags.numbers], run
     if flags.layers or flags.patch:
         raise InputError("--layers and --patch need the model; give a run folder")
-    if flags.source.startswith("hf:"):
+    if is_model:
         from grokadd.readers.hub import hub_embeddings
 
-        return hub_embeddings(flags.source[3:], flags.tensor, flags.numbers or NUMBER_TOKENS), None
+        matrix = hub_embeddings(
+            flags.source.removeprefix("hf:"),
+            flags.tensor,
+            flags.numbers or NUMBER_TOKENS,
+            leading_space=flags.leading_space,
+            revision=flags.revision,
+        )
+        return matrix, None
     from grokadd.readers.matrix_file import read_matrix
 
-    return read_matrix(path, flags.tensor, flags.numbers), None
+    return read_matrix(path, flags.tensor, flags.numbers, flags.encoding), None
 
 
 def main(flags: Flags) -> None:
-    from grokadd.analysis.helix_fit import MAX_ROWS, checked_periods, fit_helix
-    from grokadd.reports.helix import fit_table, patch_tables, peaks, write_files
+    from grokadd.analysis.helix_fit import checked_periods, fit_helix
+    from grokadd.readers.limits import MAX_ROWS
+    from grokadd.reports.helix import helix_summary, write_files
 
     periods = checked_periods(flags.periods)
     if flags.numbers is not None:
@@ -81,8 +100,7 @@ def main(flags: Flags) -> None:
     if flags.json:
         print(to_json(found), end="")
         return
-    patched = [patch_tables(found["patching"])] if flags.patch else []
-    print("\n\n".join([fit_table(found), peaks(found["spectrum"], len(matrix)), *patched]))
+    print(helix_summary(found))
 
 
 if __name__ == "__main__":

@@ -11,26 +11,27 @@ from smoothrate._runkit.checks import InputError, check_choice
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.presentation import curve_style, literal, new_figure, save_figure, table
 from smoothrate._runkit.storage import to_json, writing_to
-from smoothrate.readers.curve_table import Columns, Series, read_curves
+from smoothrate.readers.curve_table import Columns, CurveFile, Series, read_curve_file
 
 if TYPE_CHECKING:
     from smoothrate.rates.power_law import PowerLaw
 
 _MARKS = {"point": ".", "comma": ","}
+_MAX_DRAWN = 2000  # points of one curve; the fit uses them all
 
 
 @dataclass(frozen=True)
 class Flags:
     """Fit error ≈ irreducible + scale · n^(-exponent) to a table of sizes and errors."""
 
-    file: Positional[Path]
-    """A CSV file, such as a sweep's fits.csv. A repeat or seed column ties rows into runs."""
+    file: Positional[Path | None] = None
+    """Required: a CSV, JSON or JSON Lines file, such as a sweep's fits.csv."""
     size: str | None = None
     """The column of sizes; by default found by its name (n, size, samples, …)."""
     error: tuple[str, ...] = ()
     """The column of errors (risk, error, loss, …), or several for a curve each."""
-    group: str | None = None
-    """The column that names the curves (estimator, model, …)."""
+    group: tuple[str, ...] = ()
+    """The columns that name the curves (estimator, model, …), or none for one curve."""
     decimal: str | None = None
     """point or comma; by default read from the numbers."""
     irreducible: str = "0"
@@ -39,6 +40,8 @@ class Flags:
     """Folder for the figure, which is named after the file."""
     json: bool = False
     """Print JSON; then the figure is drawn only if --out is given."""
+    encoding: str | None = None
+    """The file's encoding, such as cp932; by default it is detected."""
 
 
 def _irreducible(text: str) -> float | str:
@@ -54,14 +57,13 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
     figure = new_figure(6, 4.5)
     axes = figure.subplots()
     for index, (name, law) in enumerate(laws.items()):
-        style, (sizes, places) = (
-            curve_style(index),
-            np.unique(curves[name].sizes, return_inverse=True),
-        )
-        means = np.bincount(places, curves[name].errors) / np.bincount(places)
-        axes.loglog(curves[name].sizes, curves[name].errors, ".", color=style["color"], alpha=0.2)
+        series, style = curves[name], curve_style(index)
+        sizes, places = np.unique(series.sizes, return_inverse=True)
+        means = np.bincount(places, series.errors) / np.bincount(places)
+        rows, points = (slice(None, None, len(x) // _MAX_DRAWN + 1) for x in (places, sizes))
+        axes.loglog(series.sizes[rows], series.errors[rows], ".", color=style["color"], alpha=0.2)
         label = f"{literal(name) or 'fit'}: {law.exponent:.3f}"
-        axes.plot(sizes, means, linestyle="none", label=label, **style)
+        axes.plot(sizes[points], means[points], linestyle="none", label=label, **style)
         grid = np.geomspace(sizes[0], sizes[-1])
         axes.plot(grid, law.irreducible + law.scale * grid**-law.exponent, color=style["color"])
     axes.set(xlabel="size n", ylabel="error")
@@ -70,13 +72,25 @@ def _draw(curves: dict[str, Series], laws: dict[str, "PowerLaw"], stem: Path) ->
         save_figure(figure, stem)
 
 
+def _reading(found: CurveFile) -> str:
+    """What was read, in a sentence."""
+    roles = [f"{role} {names!r}" for role, names in found.columns.items() if names]
+    return f"Read {found.rows}: {', '.join(roles)}."
+
+
 def main(flags: Flags) -> None:
     from smoothrate.rates.power_law import fit_power_law
 
     if flags.decimal is not None:
         check_choice("decimal", flags.decimal, _MARKS)
-    columns = Columns(flags.size, flags.error, flags.group, _MARKS.get(flags.decimal or ""))
-    (curves, notes), level = read_curves(flags.file, columns), _irreducible(flags.irreducible)
+    path, group = flags.file, flags.group
+    if path is None:  # in "--group model FILE", the flag takes the file too
+        if len(group) < 2:
+            raise InputError("no file was given; name a table of sizes and errors first")
+        path, group = Path(group[-1]), group[:-1]
+    columns = Columns(flags.size, flags.error, group, _MARKS.get(flags.decimal or ""))
+    found = read_curve_file(path, columns, flags.encoding)
+    curves, level = found.curves, _irreducible(flags.irreducible)
     laws, refusals = {}, []
     for name, series in curves.items():
         try:
@@ -86,22 +100,24 @@ def main(flags: Flags) -> None:
         except InputError as error:
             refusals.append(f"{name!r} was not fitted: {error}" if name else str(error))
     if not laws:
-        raise InputError(f"{flags.file}: {refusals[0]}")
+        raise InputError(f"{path}: {refusals[0]}")
     if not flags.json or "out" in given(flags):
-        _draw(curves, laws, stem := flags.out / flags.file.stem)
+        _draw(curves, laws, stem := flags.out / path.stem)
         print(f"figure: {stem}.png", file=sys.stderr)
-    for note in (notes := notes + refusals):
+    for note in (notes := found.notes + refusals):
         print(f"note: {note}", file=sys.stderr)
     if flags.json:
         fits = {name or "curve": asdict(law) for name, law in laws.items()}
         alone = next(iter(fits.values())) if len(fits) == 1 else {}
-        print(to_json(alone | {"estimators": fits, "notes": notes}), end="")
+        reading = {"columns": found.columns, "rows": found.rows, "notes": notes}
+        print(to_json(alone | {"estimators": fits} | reading), end="")
         return
     rows = [
         [name or "curve", f"{law.exponent:.3f}", "{:.3f} to {:.3f}".format(*law.interval),
          f"{law.scale:.4g}", f"{law.irreducible:.4g}"]
         for name, law in laws.items()
     ]  # fmt: skip
+    print(_reading(found), end="\n\n")
     print(table(["curve", "exponent", "95% interval", "scale", "irreducible"], rows))
     for name, law in laws.items():
         if law.warning:

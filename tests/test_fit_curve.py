@@ -3,9 +3,11 @@ import json
 import pytest
 from support import call
 
+from smoothrate._runkit.presentation import write_csv
 from smoothrate.readers.curve_table import Columns, read_curves
 
 CLEAN = "n,error\n256,0.5\n1024,0.25\n4096,0.125\n"
+LOG = [{"epoch": n / 512, "test": {"loss": 8 / n**0.5}, "step": n} for n in (256, 1024, 4096)]
 
 
 def read(tmp_path, text, encoding="utf-8", **columns):
@@ -28,6 +30,18 @@ def read(tmp_path, text, encoding="utf-8", **columns):
         ",error std,error,n\n0,9,5e-1,256\n1,9,2.5E-01,1 024\n2,9,.125,4096.0\n",
         "| n | error |\n|---|---|\n| 256 | 0.5 |\n| 1024 | 0.25 |\n| 4096 | 0.125 |\n",
         "Anzahl,Fehler\n256,0.5\n1024,0.25\nAnzahl,Fehler\n4096,0.125\n",
+        CLEAN + "#16384,0.9\n",
+        "Wall time,Step,Value\n17.5,0,9\n18.5,256,0.5\n19.5,1024,0.25\n20.5,4096,0.125\n",
+        "Step,a - loss,a - loss__MIN\n256,0.5,1\n1024,0.25,1\n4096,0.125,1\n",
+        "n,accuracy\n256,0.5\n1024,0.75\n4096,0.875\n",
+        "n,Top-1 acc\n256,50\n1024,75\n4096,87.5\n",
+        "n,1 - accuracy" + CLEAN.removeprefix("n,error"),
+        CLEAN + CLEAN,
+        CLEAN + "1024,0.25\n",
+        "model,n,error\nsmall,256,0.5\nmedium,1024,0.25\nlarge,4096,0.125\n",
+        json.dumps({"global_step": 9, "log_history": [*LOG, {"step": 4096, "seconds": 3}]}),
+        "\n".join(map(json.dumps, LOG)),
+        json.dumps({"n": [256, 1024, 4096], "error": [0.5, 0.25, 0.125]}),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -48,6 +62,13 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
         ("n;error\n1;1,500\n2;1,250\n4;1,125\n", "--decimal"),
         ("n,train loss,test loss\n1,3,3\n2,2,2\n4,1,1\n", "--error"),
         ("kind,n,error\n" + "".join(f"{k},{n},1\n" for k in "ab" for n in (1, 2, 4)), "--group"),
+        (
+            "lr,n,error\n" + "".join(f"{k},{n},1\n" for k in (0.1, 0.2) for n in (1, 2, 4)),
+            "--group",
+        ),
+        ("n,accuracy\n1,0.5\n2,0.9\n4,1\n", "line 4.*below 1"),
+        ('{"n": 1, "error": 2}\n{"n": 2, "err', "JSON is not valid"),
+        (json.dumps({"train": LOG, "test": LOG}), "not one table"),
     ],
 )
 def test_ambiguous_or_bad_tables_name_the_cause(tmp_path, text, words):
@@ -94,3 +115,62 @@ def test_a_spreadsheet_error_is_no_comment(tmp_path, capsys):
     (tmp_path / "c.csv").write_text("n,risk\n#REF!,0.9\n10,0.5\n20,0.3\n40,0.2\n")
     assert call("smoothrate.fit_curve", tmp_path / "c.csv", "--json") == 2
     assert "line 2" in capsys.readouterr().err
+
+
+def fit(tmp_path, capsys, header, curves, *flags):
+    """`curves` maps the cells that lead a row to an exponent."""
+    rows = [f"{lead},{n},{n**-e}" for lead, e in curves.items() for n in (10, 100, 1000)]
+    (path := tmp_path / "mine.csv").write_text("\n".join([header, *rows]))
+    assert call("smoothrate.fit_curve", *flags, path, "--json") == 0
+    printed = json.loads(capsys.readouterr().out)
+    exponents = {name: round(law["exponent"], 6) for name, law in printed["estimators"].items()}
+    return exponents, printed["columns"], " ".join(printed["notes"])
+
+
+@pytest.mark.parametrize("column", ["split", "flavour"])
+def test_every_column_that_tells_curves_apart_names_them(column, tmp_path, capsys):
+    header = f"model,{column},seed,n,error"
+    curves = {f"cnn,{part},{seed}": e for part, e in (("a", 0.75), ("b", 0.25)) for seed in (0, 1)}
+    exponents, columns, _ = fit(tmp_path, capsys, header, curves)
+    assert exponents == {"cnn / a": 0.75, "cnn / b": 0.25}
+    assert columns == {"size": "n", "error": "error", "group": ["model", column], "repeat": "seed"}
+    exponents = fit(tmp_path, capsys, header, curves, "--group", column, "model")[0]
+    assert exponents == {"a / cnn": 0.75, "b / cnn": 0.25}
+    for group, name in (("model", "cnn"), ("none", "curve")):
+        exponents, _, notes = fit(tmp_path, capsys, header, curves, "--group", group)
+        assert list(exponents) == [name]
+        assert f"differ in {column!r} were pooled" in notes
+
+
+@pytest.mark.parametrize("names", [("ViT-B", "ViT-b"), ("base", "#2 wide"), ("#1", "#2")])
+def test_no_curve_is_merged_or_lost_for_its_name(names, tmp_path, capsys):
+    curves = dict(zip(names, (0.5, 0.25), strict=True))
+    assert fit(tmp_path, capsys, "model,n,error", curves)[0] == curves
+
+
+def test_rows_that_are_commented_out_are_noted(tmp_path, capsys):
+    exponents, _, notes = fit(tmp_path, capsys, "model,n,error", {"a": 0.5, "#a": 1, "# b": 1})
+    assert exponents == {"a": 0.5}
+    assert "commented out: 6 lines from 5 to 10" in notes
+
+
+def test_our_own_table_reads_back_whole(tmp_path):
+    names = ["#2 wide", "=1+1", 'a, "b"; c', "a", "A", "7", "mean"]
+    rows = [[name, n, 0, 1 / n] for name in names for n in (1, 2, 4)]
+    write_csv(tmp_path / "fits.csv", ["estimator", "n", "repeat", "risk"], rows)
+    curves = read_curves(tmp_path / "fits.csv", Columns())[0]
+    assert {name: curve.sizes for name, curve in curves.items()} == {n: [1, 2, 4] for n in names}
+
+
+def test_repeats_that_tie_by_chance_are_no_duplicates(tmp_path):
+    curves, notes = read(tmp_path, "n,error\n1,9\n1,9\n1,8\n2,5\n2,4\n4,2\n4,2\n")
+    assert (len(curves[""].errors), notes) == (7, [])
+
+
+def test_the_output_names_the_choice_and_the_other_candidates(tmp_path, capsys):
+    (path := tmp_path / "c.csv").write_text("N;D;loss;val_loss\n1;5;1;3\n2;6;2;2\n4;7;4;1\n")
+    assert call("smoothrate.fit_curve", path, "--out", tmp_path) == 0
+    printed = capsys.readouterr()
+    assert "3 lines from 2 to 4, split at semicolons: size 'N', error 'loss'" in printed.out
+    assert "the error rises" in printed.out
+    assert "could name: D, val_loss" in printed.err

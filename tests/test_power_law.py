@@ -103,3 +103,18 @@ def test_verdicts(interval, verdict):
 def test_refusals(sizes, errors, words):
     with pytest.raises(ValueError, match=words):
         sr.fit_power_law(sizes, errors)
+
+
+def test_a_shallow_curve_above_a_large_irreducible_error_gets_a_warning():
+    noise = np.exp(np.random.default_rng(0).normal(0, 0.002, (5, 9)))
+    law = sr.fit_power_law(SIZES, (1 + 5 * SIZES**-0.6) * noise)
+    assert abs(law.curvature) < 0.1
+    assert "--irreducible fit" in law.warning
+
+
+@pytest.mark.parametrize(("repeats", "sizes"), [(1, 3), (1, 5), (5, 3)])
+@pytest.mark.parametrize("exponent", [0.05, 0.5])
+def test_true_power_laws_seldom_get_a_warning(repeats, sizes, exponent):
+    noise = np.random.default_rng(0).normal(0, exponent / 4, (200, repeats, sizes))
+    laws = [sr.fit_power_law(SIZES[:sizes], SIZES[:sizes] ** -exponent * np.exp(e)) for e in noise]
+    assert np.mean([law.warning is not None for law in laws]) <= 0.09

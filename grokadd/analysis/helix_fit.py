@@ -20,9 +20,10 @@ from grokadd.analysis.spectra import (
     strongest_peaks,
     waves,
 )
+from grokadd.readers.limits import MAX_COLUMNS, MAX_ROWS, check_shape  # noqa: F401
 from smoothrate._runkit.checks import InputError, check_integer, check_real
 
-MAX_ROWS, MAX_COLUMNS, MAX_PERIODS = 5000, 65_536, 2500
+MAX_PERIODS = 2500
 _PERMUTATIONS = 999
 _SHUFFLED_COLUMNS = 600  # multiplied at once: enough for a fast matrix product
 
@@ -47,14 +48,6 @@ class HelixFit:
     importance: list[float]  # power at 1/T over the mean power, trend included; 1 for noise
     spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
     peaks: list[Peak] = field(default_factory=list)  # the strongest periods after the trend
-
-
-def check_shape(shape: tuple[int, ...]) -> None:
-    if len(shape) != 2 or not (2 <= shape[0] <= MAX_ROWS and 1 <= shape[1] <= MAX_COLUMNS):
-        raise InputError(
-            f"the matrix has shape {shape}; give (numbers, width), "
-            f"at most ({MAX_ROWS}, {MAX_COLUMNS})"
-        )
 
 
 def checked_periods(periods: object) -> list[float]:

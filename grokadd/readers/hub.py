@@ -1,104 +1,127 @@
-"""Number embeddings of a Hugging Face model. Only the tokenizer and those rows are downloaded."""
+"""Number embeddings of a Hugging Face model, from the hub or from a folder."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.readers.tensor_reader import Bytes, TensorReader, choose_embedding, local_bytes
+from grokadd.readers.tensor_reader import TensorReader, choose_embedding
 from smoothrate._runkit.checks import InputError
 
+_log = logging.getLogger(__name__)
 _WEIGHTS = "model.safetensors"
+_SPACES = ("▁", "Ġ", " ")  # a leading space, as SentencePiece and byte-level vocabularies spell it
+
+
+def model_file(model: str, names: list[str], revision: str | None = None) -> Path:
+    """The first of `names` that the model has, in its folder or in the hub library's cache."""
+    from huggingface_hub import errors, hf_hub_download
+
+    folder, cure = Path(model).expanduser(), "give a model that has it"
+    if folder.is_dir() and revision is not None:
+        raise InputError(f"--revision belongs to a model on the hub, and {model} is a folder")
+    for name in names:
+        try:
+            if not folder.is_dir():
+                return Path(hf_hub_download(model, name, revision=revision))
+            if (folder / name).is_file():
+                return folder / name
+        except errors.LocalEntryNotFoundError as error:  # offline, the next name may be cached
+            cure = f"it is not cached, and the hub failed ({error.__cause__}); check the connection"
+        except errors.EntryNotFoundError:
+            continue
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{model} is gated; accept its terms, and log in: hf auth login"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise InputError(f"{model} has no revision {revision!r}; check --revision") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise InputError(
+                f"there is no folder or model {model!r}; check the name, or log in: hf auth login"
+            ) from None
+        except Exception as error:  # the HTTP client's errors have no stable base class
+            raise InputError(f"cannot download {name} of {model} ({error}); try again") from None
+    raise InputError(f"found no {names[0]} of {model}; {cure}")
 
 
 @contextmanager
-def _reading(model: str, name: str) -> Iterator[None]:
-    """The hub's clients raise many kinds of error, and the tokenizer's a bare Exception."""
+def _parsing(path: Path, cure: str) -> Iterator[None]:
+    """The tokenizers library raises a bare Exception, or a Rust panic, which is not even that."""
     try:
         yield
-    except InputError:
+    except (InputError, KeyboardInterrupt):
         raise
-    except Exception as error:
-        raise InputError(
-            f"cannot read {name} of {model} ({type(error).__name__}); check the name, the "
-            "connection, and that the model has a tokenizer.json and safetensors weights"
-        ) from None
+    except BaseException as error:
+        raise InputError(f"cannot use {path} ({error}); {cure}") from None
 
 
-def _whole_file(model: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
-
-
-def _file_bytes(model: str, name: str) -> Bytes:
-    from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
-    from huggingface_hub.utils import build_hf_headers
-
-    if Path(model).is_dir():
-        return local_bytes(Path(model, name))
-    if isinstance(cached := try_to_load_from_cache(model, name), str):
-        return local_bytes(Path(cached))
-    url, headers = hf_hub_url(model, name), build_hf_headers()
-
-    def read(start: int, count: int) -> bytes:
-        ranged = headers | {"Range": f"bytes={start}-{start + count - 1}"}
-        with get_session().stream("GET", url, headers=ranged, follow_redirects=True) as reply:
-            if reply.raise_for_status().status_code != 206:
-                raise InputError(f"the server sends no part of {name}; download {model} first")
-            return bytes(reply.read())
-
-    return read
-
-
-def _number_tokens(model: str, count: int) -> list[int]:
+def _number_tokens(path: Path, model: str, count: int, leading_space: bool) -> list[int]:
+    """All in one form: a mix of "▁10" and "11" could fake a period."""
     from tokenizers import Tokenizer
 
-    with _reading(model, "tokenizer.json"):
-        tokenizer: Any = Tokenizer.from_file(str(_whole_file(model, "tokenizer.json")))
-    if hasattr(tokenizer, "compile"):  # from version 1
-        tokenizer.padding = None
-        tokenizer = tokenizer.compile()
-    else:
-        tokenizer.no_padding()
-    ids: list[int] = []
-    for number in map(str, range(count)):
-        encoded = tokenizer.encode(number, add_special_tokens=False).ids
-        # SentencePiece may put a lone space first.
-        pieces = [(i, text) for i in encoded if (text := tokenizer.decode([i]).strip())]
-        if [text for _, text in pieces] != [number]:
-            fewer = f"give --numbers {number}, or " if len(ids) >= 20 else ""
-            raise InputError(
-                f"the tokenizer of {model} splits {number} into {[text for _, text in pieces]}, so "
-                f"it has no embedding of its own; {fewer}use a model with a token for each number"
-            )
-        ids.append(pieces[0][0])
-    return ids
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_padding()
+
+    def pieces(text: str) -> list[str]:
+        return list(tokenizer.encode(text, add_special_tokens=False).tokens)
+
+    def token(number: str, spaced: bool) -> int | None:
+        if (space := pieces("0")[0][0]) in _SPACES:  # it adds a space itself, so look both forms up
+            return tokenizer.token_to_id(space + number if spaced else number)
+        first, *rest = pieces(f" {number}" if spaced else number)
+        is_whole = not rest and tokenizer.decode([tokenizer.token_to_id(first)]).strip() == number
+        return (
+            tokenizer.token_to_id(first) if is_whole and (first[0] in _SPACES) == spaced else None
+        )
+
+    reach = 0
+    for spaced in (True,) if leading_space else (False, True):
+        ids = [token(str(number), spaced) for number in range(count)]
+        if None not in ids:
+            _log.info("note: the tokens have %s leading space", "a" if spaced else "no")
+            return [i for i in ids if i is not None]
+        reach = max(reach, ids.index(None))
+    split = pieces(f" {reach}" if leading_space else str(reach))
+    fault = (
+        f"splits {reach} into {split}"
+        if len(split) > 1
+        else f"has no token of that form for {reach}"
+    )
+    cure = f"give --numbers {reach}" if reach >= 20 else "use a model with a token for each number"
+    other = ", or drop --leading-space" if leading_space else ""
+    raise InputError(f"the tokenizer of {model} {fault}; {cure}{other}")
 
 
-def _weights(model: str, tensor: str | None) -> TensorReader:
-    try:
-        index = _whole_file(model, f"{_WEIGHTS}.index.json").read_text(encoding="utf-8")
-    except Exception:  # the weights are in one file; a real fault shows when that is read
-        return TensorReader(_file_bytes(model, _WEIGHTS), model)
-    shards = json.loads(index)["weight_map"]
-    return TensorReader(_file_bytes(model, shards[choose_embedding(shards, tensor, model)]), model)
-
-
-def hub_embeddings(model: str, tensor: str | None, count: int) -> NDArray[np.float64]:
-    """`model` is a name on the hub, or a folder. Row a is the token of a, with no leading space."""
-    try:
-        import huggingface_hub  # noqa: F401
-        import tokenizers  # noqa: F401
-    except ImportError:
+def hub_embeddings(
+    model: str,
+    tensor: str | None,
+    count: int,
+    *,
+    leading_space: bool = False,
+    revision: str | None = None,
+) -> NDArray[np.float64]:
+    """(count, width), where row a is the token of a. `model` is a name on the hub, or a folder."""
+    if not (find_spec("huggingface_hub") and find_spec("tokenizers")):
         raise InputError(
             "hf: sources need two more packages; run: pip install huggingface_hub tokenizers"
-        ) from None
-    ids = _number_tokens(model, count)
-    with _reading(model, _WEIGHTS):
-        reader = _weights(model, tensor)
-        return reader.rows(reader.embedding_name(tensor), ids)
+        )
+    path = model_file(model, ["tokenizer.json"], revision)
+    with _parsing(path, "it is damaged, or needs another version of tokenizers"):
+        ids = _number_tokens(path, model, count, leading_space)
+    # As in transformers, a single file wins over an index, which may be stale.
+    path = model_file(model, [_WEIGHTS, f"{_WEIGHTS}.index.json"], revision)
+    if path.name != _WEIGHTS:
+        with _parsing(path, "replace it"):
+            shards = json.loads(path.read_bytes())["weight_map"]
+            tensor = choose_embedding(shards, tensor, model)
+            path = model_file(model, [shards[tensor]], revision)
+    reader = TensorReader(path, model)
+    name = reader.embedding_name(tensor)
+    _log.info("note: read the tokens of 0 to %d from %s", count - 1, name)
+    return reader.rows(name, ids)

@@ -1,78 +1,126 @@
-"""A file of problems: one a line, perhaps under a title, perhaps as a column of a spreadsheet."""
+"""A file of problems: one a line, or in the columns of a table."""
 
-import csv
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from grokadd.tasks.questions import match_problem
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
-from smoothrate._runkit.tables import words
-from smoothrate._runkit.text import read_text
+from smoothrate._runkit.tables import Rows, Table, blaming, has_two_numbers, read_table, words
+
+Check = Callable[[str], object]  # raises InputError for a problem that the model cannot take
 
 _log = logging.getLogger(__name__)
-_PADDING = " \t,;|\"'\xa0\u200b\ufeff"
-_ANSWERS = {"answer", "answers", "result", "expected", "sum", "target", "label"}
-_MAX_LINE = 1000
+_ANSWERS = ("answer", "answers", "result", "expected", "sum", "target", "label")
+_SIGNS = ("op", "operator", "sign")
+_OPERANDS = (("a", "b"), ("x", "y"), ("left", "right"), ("operand1", "operand2"),
+             ("operand 1", "operand 2"), ("num1", "num2"))  # fmt: skip
+_NAMES = {"problem", "question", "prompt", *_ANSWERS, *(first for first, _ in _OPERANDS)}
+_MARKUP = re.compile(r"^(?:[-*•]|\d+[.)])\s+|\\[()\[\]]|\*\*|[$`]")  # of lists, LaTeX and Markdown
+_DIGIT = re.compile(r"\d")
+_MISTYPED = re.compile(r"\d ?[+*]|[+*] ?\d|^[\W\d]*$")  # a sign beside a digit, or no words
+_MAX_CELL = 1000
 
 
-def _is_heading(line: str) -> bool:
-    """Words, and nothing that looks like a mistyped problem."""
-    has_problem = any(map(match_problem, re.split(r'[\t;|,"]', line)))
-    return bool(re.search(r"[^\W\d]{2}", line)) and not (has_problem or re.search(r"[+*]", line))
+def _bare(cell: str) -> str:
+    if len(cell) > _MAX_CELL:
+        return cell[:60] + "…"  # prose, which need not be searched
+    return _MARKUP.sub("", cell).replace(r"\times", "*").strip(" ,;|\"'")
 
 
-def _cells(line: str, separator: str | None) -> list[str]:
-    split = next(csv.reader([line], delimiter=separator), []) if separator else [line]
-    return [cell.strip(_PADDING) for cell in split]
+def _is_data(cells: list[str]) -> bool:
+    cells = [*filter(_DIGIT.search, cells)]
+    return any(match_problem(_bare(cell)) for cell in cells) or has_two_numbers(cells)
 
 
-def _whole_number(text: str) -> int:
+def _whole_number(role: str, text: str) -> int:
     readings = {parse_numeral(text, mark) for mark in decimal_marks([text]) or ".,"}
     whole = [value for value in readings if value is not None and value % 1 == 0]
     if len(whole) != 1:
-        raise InputError(
-            f"the answer {text[:40]!r} is not plainly a whole number; mend or clear it"
-        )
-    return int(whole[0])
+        raise InputError(f"the {role} {text[:40]!r} is not plainly a whole number; mend it")
+    return int(text) if re.fullmatch(r"-?\d{1,30}", text) else int(whole[0])
 
 
-def _problem_in(cells: list[str], answers: int | None) -> str | None:
-    """The cell that holds a problem, with its answer: in the column so headed, or the next one."""
+def _rejoined(table: Table, check: Check | None) -> Rows:
+    """Without a header, a comma may group digits, as in 999+999=1,998, or end a cell."""
+    joined = {n: _bare(",".join(cells)) for n, cells in table.rows.items() if any(cells[1:])}
+    if table.separator != "," or any(table.header) or not all(map(match_problem, joined.values())):
+        return table.rows
+    # 123+45,168 may be a problem and its answer; 5+1,000 and 1+1=2,345 may not.
+    doubtful = {
+        n: s for n, s in joined.items() if re.fullmatch(r"[^,=]*[-+*x×][^,=]*,[1-9]\d\d", s)
+    }
+    if not doubtful:
+        return table.rows | {line: [text] for line, text in joined.items()}
+    if check is None or any(re.search(r"\b0\d*,", text) for text in doubtful.values()):
+        return table.rows
+    try:
+        for text in doubtful.values():
+            check(text)
+    except InputError:
+        return table.rows
+    raise InputError(
+        f"line {min(doubtful)}: the comma could group digits or set off an answer; "
+        "add the header problem,answer, or write the operands without commas"
+    )
+
+
+def _problem_in(cells: list[str], operands: list[int], sign: str, answers: int | None) -> str:
+    """The row's problem, with its answer: after "=", in the column so headed, or the next one."""
+    cells = [*map(_bare, cells), ""]
     found = [place for place, cell in enumerate(cells) if match_problem(cell)]
-    if len(found) != 1:
-        return None
-    problem, place = cells[found[0]], found[0] + 1 if answers is None else answers
-    answer = "".join(cells[place : place + 1])
-    if not answer or (answers is None and not is_numeral(answer)):
+    if len(found) == 1:
+        problem, place = cells[found[0]], found[0]
+    elif operands and not found:
+        problem = sign.join(str(_whole_number("operand", cells[i])) for i in operands)
+        place = len(cells) - 2  # no next column counts as the answer
+    else:
+        raise InputError(
+            f"{', '.join(filter(None, cells))[:60]!r} is not one problem; write it like "
+            f"123{sign}45, or head columns of operands a,b,answer"
+        )
+    text = cells[place + 1 if answers is None else answers]
+    if not text or (answers is None and not is_numeral(text)):
         return problem
-    return f"{problem.partition('=')[0]}={_whole_number(answer)}"
+    question, stated = re.split("[=＝]", problem + "=")[:2]
+    answer = _whole_number("answer", text)
+    if is_numeral(stated) and _whole_number("answer", stated.strip()) != answer:
+        raise InputError(f"{problem!r} has a second answer, {text!r}; keep one")
+    return f"{question}={answer}"
 
 
-def read_problems(path: Path) -> dict[int, str]:
-    """Each problem's text, by line number. A line that holds none comes whole, to be refused."""
-    numbered = enumerate(read_text(path).splitlines(), 1)
-    lines = {n: line for n, line in numbered if line.strip(_PADDING + "-:`")[:1] not in ("", "#")}
-    for number in (number for number, line in lines.items() if len(line) > _MAX_LINE):
-        raise InputError(f"{path}, line {number}, is too long; put one problem on each line")
-    header = ""
-    for end in (iter, reversed):
-        while lines and _is_heading(lines[number := next(end(lines))]):
-            _log.warning("note: line %d holds no problem, and was left out", number)
-            header = lines[number] if end is iter else header
-            del lines[number]
-    # A comma may also group an answer's digits, so it separates cells only where it must.
-    odd = [line for line in lines.values() if not match_problem(line.strip(_PADDING))]
-    separator = next((s for s in "\t;|," if any(s in line for line in odd)), None)
-    if "," in header and _ANSWERS & {*map(words, _cells(header, separator or ","))}:
-        separator = separator or ","
-    names = [words(cell) for cell in _cells(header, separator)]
-    answers = next((i for i, name in enumerate(names) if name in _ANSWERS and separator), None)
-    problems = {}
-    for number, line in lines.items():
-        try:
-            problems[number] = _problem_in(_cells(line, separator), answers) or line
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
+def read_problems(
+    path: Path, encoding: str | None = None, sign: str = "+", check: Check | None = None
+) -> dict[int, str]:
+    """Each problem's text, by line number. `sign` joins operands that come in two columns."""
+    table = read_table(path, _NAMES, encoding, _is_data, f"a problem; write one like 123{sign}45")
+    names = [*map(words, table.header)]
+    answers, signs = (
+        next((names.index(name) for name in known if name in names), None)
+        for known in (_ANSWERS, _SIGNS)
+    )
+    operands = next(([*map(names.index, pair)] for pair in _OPERANDS if {*pair} <= {*names}), [])
+    mistyped = {
+        line: cells
+        for line, cells in table.margins.items()
+        if _MISTYPED.search(" ".join(cells).replace("**", ""))
+    }
+    problems = {}  # a mistyped problem is refused, not left out as a title
+    with blaming(path, table.notes):
+        for line, cells in sorted((_rejoined(table, check) | mistyped).items()):
+            cells = cells + [""] * (len(names) - len(cells))
+            try:
+                own_sign = sign if signs is None else cells[signs].lstrip("'")
+                problems[line] = _problem_in(cells, operands, own_sign or sign, answers)
+                if check is not None:
+                    check(problems[line])
+            except InputError as error:
+                raise InputError(f"{table.unit} {line}: {error}") from None
+    place = (
+        'after "=" or in the next column' if answers is None else f"in {table.header[answers]!r}"
+    )
+    for note in [*table.notes, f"read {table.locate(problems)}, with any answers {place}"]:
+        _log.warning("note: %s", note)
     return problems

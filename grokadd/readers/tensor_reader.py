@@ -1,40 +1,21 @@
-"""Read some rows of one tensor from a safetensors file, here or on a server.
+"""Read some rows of the token embedding in a safetensors file."""
 
-The safetensors library needs the whole file on disk, and NumPy has no bfloat16.
-"""
-
-import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
-from grokadd.analysis.helix_fit import check_shape
+from grokadd.readers.limits import check_shape
 from smoothrate._runkit.checks import InputError
 
-Bytes = Callable[[int, int], bytes]  # (start, count) to that part of a file
+LANGUAGE_EMBEDDINGS = "wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared"
+_EMBEDDING = re.compile(rf"(^|\.)({LANGUAGE_EMBEDDINGS}|embeddings?)(\.weight)?$")
+_FRAMEWORKS = {"F64": "np", "F32": "np", "F16": "np", "BF16": "pt"}  # NumPy has no bfloat16
 
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_EMBEDDING = re.compile(
-    r"(^|\.)(wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared|embeddings?)(\.weight)?$"
-)
-_MAX_HEADER = 100 * 2**20
-_SKIPPED_BYTES = 2**16  # rows this near are read in one request
-
-
-def local_bytes(path: Path) -> Bytes:
-    def read(start: int, count: int) -> bytes:
-        try:
-            with path.open("rb") as file:
-                file.seek(start)
-                return file.read(count)
-        except OSError as error:
-            raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
-
-    return read
+Bytes = local_bytes = Path  # so that TensorReader(local_bytes(path), name) still works
 
 
 def choose_embedding(names: Iterable[str], asked: str | None, source: str) -> str:
@@ -51,51 +32,28 @@ def choose_embedding(names: Iterable[str], asked: str | None, source: str) -> st
 
 
 class TensorReader:
-    def __init__(self, read: Bytes, source: str) -> None:
-        self._read, self._source = read, source
-        self._damaged = InputError(f"{source} is damaged or not a safetensors file; replace it")
-        size = int.from_bytes(read(0, 8), "little")
-        if size > _MAX_HEADER:
-            raise self._damaged
-        text = read(8, size)
+    def __init__(self, path: Path, source: str) -> None:
+        self._path, self._source = path, source
         try:
-            self._matrices = {
-                name: (
-                    entry["dtype"],
-                    *map(int, entry["shape"]),
-                    8 + size + entry["data_offsets"][0],
-                )
-                for name, entry in json.loads(text).items()
-                if name != "__metadata__" and len(entry["shape"]) == 2
-            }
-        except (ValueError, TypeError, LookupError, AttributeError):
-            raise self._damaged from None
+            file = safe_open(path, "np")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"cannot read {source} as safetensors ({error}); replace it") from None
+        tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (no dict)
+        self._matrices = {name: t for name, t in tensors.items() if len(t.get_shape()) == 2}
 
     def embedding_name(self, asked: str | None) -> str:
         return choose_embedding(self._matrices, asked, self._source)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._matrices[name][1:3]
+        return tuple(self._matrices[name].get_shape())
 
     def rows(self, name: str, wanted: Sequence[int]) -> NDArray[np.float64]:
-        kind, count, width, start = self._matrices[name]
+        kind, (count, width) = self._matrices[name].get_dtype(), self.shape(name)
         check_shape((len(wanted), width))
-        if kind not in _TYPES:
-            raise InputError(f"{name} is stored as {kind}; give weights in {', '.join(_TYPES)}")
+        if kind not in _FRAMEWORKS:
+            raise InputError(f"{name} is stored as {kind}; give one of {', '.join(_FRAMEWORKS)}")
         if max(wanted) >= count:
             raise InputError(f"{name} has {count} rows, too few for its tokens; try --tensor")
-        ids, places = np.unique(wanted, return_inverse=True)
-        row_bytes = width * np.dtype(_TYPES[kind]).itemsize
-
-        def fetch(run: NDArray[np.int64]) -> NDArray[np.generic]:
-            size = int(run[-1] - run[0] + 1) * row_bytes
-            if len(content := self._read(start + int(run[0]) * row_bytes, size)) != size:
-                raise self._damaged
-            return np.frombuffer(content, _TYPES[kind]).reshape(-1, width)[run - run[0]]
-
-        runs = np.split(ids, 1 + np.flatnonzero((np.diff(ids) - 1) * row_bytes > _SKIPPED_BYTES))
-        with ThreadPoolExecutor(8) as pool:
-            rows = np.concatenate(list(pool.map(fetch, runs)))[places]
-        if kind == "BF16":  # the upper half of a float32
-            rows = (rows.astype(np.uint32) << 16).view(np.float32)
-        return rows.astype(np.float64)
+        matrix = safe_open(self._path, _FRAMEWORKS[kind]).get_slice(name)
+        rows = (matrix[i : i + 1][0] for i in wanted)
+        return np.array([row.float().numpy() if kind == "BF16" else row for row in rows], float)

@@ -21,7 +21,7 @@ _PATIENCE = 1.0  # seconds; a process that was just killed may take a moment to 
 
 
 def read_config(path: Path, kind: str) -> dict[str, Any]:
-    config = read_json(path)
+    config = read_json(path, hand_edited=True)
     if (found := config.pop("kind", None)) != kind:
         raise InputError(f"{path} is of kind {found!r}; give the config.json of a {kind} run")
     return config

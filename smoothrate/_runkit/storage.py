@@ -64,12 +64,12 @@ def check_format(path: Path, version: object) -> None:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, less its format number."""
+def read_json(path: Path, *, hand_edited: bool = False) -> dict[str, Any]:
+    """The file's object, without its format number. An editor may have changed its encoding."""
     if not path.is_file():
         raise InputError(f"there is no file {path}; check the path")
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path) if hand_edited else path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise DamagedFile(f"{path} is not valid JSON ({error}); repair or replace it") from None
     check_format(path, content.pop("format", None) if isinstance(content, dict) else None)

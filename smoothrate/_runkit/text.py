@@ -1,15 +1,19 @@
 """Read a user's text file, whichever editor or spreadsheet saved it."""
 
-import codecs
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError
 
 MAX_BYTES = 100 * 2**20
+# Among all encodings, a few bytes of text are too often taken for a rare one.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
+              "cp1252", "cp932", "cp1251", "gb18030")  # fmt: skip
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark; else Windows-1252."""
+def decode_file(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """The file's text and its encoding, which is detected unless it is given."""
+    import chardet
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -17,15 +21,18 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB; give a smaller file")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif len(content) > 1 and content[1::2].count(0) > 0.4 * len(content):
-        text = content.decode("utf-16-le", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
+    content = content.removesuffix(b"\x1a")  # the end-of-file mark of DOS tools
+    encoding = (
+        encoding
+        or chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
+    )
+    if encoding is None:
         raise InputError(f"{path} is not text; save it as plain text or CSV")
-    return text.rstrip("\x1a")
+    try:
+        return content.decode(encoding).removeprefix("\ufeff"), encoding
+    except (LookupError, ValueError):
+        raise InputError(f"cannot read {path} as {encoding!r}; give another --encoding") from None
+
+
+def read_text(path: Path) -> str:
+    return decode_file(path)[0]

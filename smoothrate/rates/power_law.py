@@ -25,7 +25,8 @@ from smoothrate.functions.spaces import Floats
 Interval = tuple[float, float]
 
 MIN_SIZES = 3
-_BENT = 0.1  # a change of the local exponent, end to end, that earns a warning
+# A change of the local exponent, end to end, earns a warning from half the exponent, kept within:
+_NOTABLE_CHANGE = (0.01, 0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class PowerLaw:
     interval: Interval  # 95%
     scale: float
     irreducible: float
-    curvature: float  # the local exponent at the largest size less that at the smallest
+    curvature: float  # the local exponent at the largest size minus that at the smallest
     warning: str | None
 
 
@@ -75,7 +76,7 @@ class _Sample:
 
     def by_repeat(self) -> Floats | None:
         """(repeats, sizes), if every size has two repeats or more and repeats span sizes."""
-        if self.row is None or self.row.max() + 1 > 0.5 * len(self.errors):
+        if self.row is None or self.counts.min() < 2 or self.row.max() + 1 > len(self.errors) / 2:
             return None
         shape = (self.row.max() + 1, len(self.counts))
         sums, counts = np.zeros(shape), np.zeros(shape)
@@ -152,6 +153,19 @@ def _fit_irreducible(log_n: Floats, means: Floats) -> tuple[float, float, float]
     return float(share * least), float(intercept), float(exponent)
 
 
+def _warning(exponent: float, upper_bound: float, curvature: float) -> str | None:
+    """`curvature` is 0 unless it stands out from the scatter."""
+    least, most = _NOTABLE_CHANGE
+    if upper_bound < -1e-9 or exponent < -most:
+        return "the error rises with the size; if higher is better, fit what is left to gain"
+    if abs(curvature) <= np.clip(abs(exponent) / 2, least, most):
+        return None
+    change = f"not a straight line: the exponent changes by {curvature:+.2f}; the curve"
+    if curvature > 0:
+        return f"{change} steepens"
+    return f"{change} flattens, as near an irreducible error (try fit_curve --irreducible fit)"
+
+
 def fit_power_law(
     sizes: ArrayLike,
     errors: ArrayLike,
@@ -159,10 +173,18 @@ def fit_power_law(
     repeats: ArrayLike | None = None,
     irreducible: float | str = 0.0,
 ) -> PowerLaw:
-    """Fit errors, (k,) or (repeats, k), against sizes (k,). A size may occur many times.
+    """Fit error ≈ irreducible + scale · size^(−exponent).
 
-    `repeats` labels each of a flat list of errors with its run. `irreducible` is an error that no
-    amount of data removes: a known value, or "fit" to estimate it, which needs four sizes.
+    Arguments:
+        sizes: (k,) sample sizes. A size may occur many times; three must differ.
+        errors: (k,), or (repeats, k).
+        repeats: the run that each of a flat list of errors belongs to.
+        irreducible: the error that no amount of data removes: a known value, or "fit" to
+            estimate it, which needs four sizes.
+
+    Returns:
+        The fit, with a 95% interval of the exponent, and a warning if the error rises or is
+        not a straight line on log axes.
     """
     n, sample = _gather(sizes, errors, repeats)
     means, log_n = sample.means, np.log(n) - np.log(n).mean()
@@ -191,18 +213,15 @@ def fit_power_law(
     bowed = np.column_stack([design, -(log_n**2) / (2 * np.ptp(log_n))])
     shape = np.linalg.pinv(bowed)
     curvature = float(shape[2] @ heights)
-    doubt = sample.interval(shape[2] * leverage, (heights - bowed @ shape @ heights) / leverage, 3)
-    warning = None
-    if not fitted and abs(curvature) > max(_BENT, doubt[1] if doubt else 0):
-        cause = "flattens, as it would near an irreducible error" if curvature < 0 else "steepens"
-        warning = (
-            f"not a straight line: the exponent changes by {curvature:+.2f}; the curve {cause}"
-        )
+    scatter = (heights - bowed @ (shape @ heights)) / leverage
+    doubt = sample.interval(shape[2] * leverage, scatter, 3)
+    # Three single errors leave no scatter to judge a curvature by, so none is claimed.
+    is_curved = not fitted and doubt is not None and abs(curvature) > doubt[1]
     return PowerLaw(
         exponent=float(exponent),
         interval=(float(exponent + low), float(exponent + high)),
         scale=float(np.exp(np.clip(intercept + exponent * np.log(n).mean(), -700, 700))),
         irreducible=level,
         curvature=curvature,
-        warning=warning,
+        warning=_warning(exponent, exponent + high, curvature if is_curved else 0.0),
     )

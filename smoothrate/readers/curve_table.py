@@ -2,22 +2,26 @@
 
 import math
 import re
-import unicodedata
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypedDict
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral, reads_either_way
-from smoothrate._runkit.tables import Table, read_table, words
+from smoothrate._runkit.numerals import decimal_marks, parse_numeral, reads_either_way
+from smoothrate._runkit.tables import Table, blaming, read_table
+from smoothrate.readers.curve_columns import (
+    SIZES,
+    Columns,
+    assign_roles,
+    is_accuracy,
+    name_key,
+    settle_groups,
+)
 
 MAX_CURVES = 100
-_NAMES = {
-    "size": ("n", "size", "sizes", "samples", "sample size", "examples", "tokens", "x"),
-    "error": ("risk", "error", "errors", "mse", "loss", "err", "rmse", "mae", "y"),
-    "repeat": ("repeat", "seed", "rep", "run", "trial", "replicate", "fold"),
-    "group": ("estimator", "model", "method", "algorithm", "curve", "name", "series", "group"),
-}
-_NOT_THE_THING = {"std", "sd", "se", "stderr", "standard", "var", "variance", "ci", "batch", "time"}
+
+Point = tuple[float, float, str]  # size, error and repeat
 
 
 @dataclass
@@ -27,65 +31,19 @@ class Series:
     repeats: list[str] = field(default_factory=list)
 
 
+class UsedColumns(TypedDict):
+    size: str
+    error: str | list[str]  # a list if several were asked for
+    group: list[str]
+    repeat: str | None
+
+
 @dataclass(frozen=True)
-class Columns:
-    """The user's choice of columns, by header; what is None or empty is found by its name."""
-
-    size: str | None = None
-    errors: tuple[str, ...] = ()
-    group: str | None = None
-    decimal: str | None = None
-
-
-def _named(header: list[str], name: str) -> int:
-    places = [i for i, cell in enumerate(header) if words(cell) == words(name)]
-    if len(places) != 1:
-        raise InputError(f"{len(places)} columns are called {name!r}; choose from {header}")
-    return places[0]
-
-
-def _guess(names: dict[int, str], role: str) -> list[int]:
-    """The columns with just one of the role's names; failing that, with one among their words."""
-    if exact := [i for i, name in names.items() if words(name) in _NAMES[role]]:
-        return exact
-    split = {i: set(words(name).split()) for i, name in names.items()}
-    return [
-        i for i, parts in split.items() if parts & {*_NAMES[role]} and not parts & _NOT_THE_THING
-    ]
-
-
-def _assign_roles(table: Table, asked: Columns) -> dict[str, list[int]]:
-    header = table.header
-    numeric = {i for i in range(len(header)) if any(map(is_numeral, table.column(i).values()))}
-    given = {"size": [asked.size], "error": asked.errors, "repeat": [], "group": [asked.group]}
-    roles = {
-        role: [_named(header, name) for name in names if name] for role, names in given.items()
-    }
-
-    def free() -> dict[int, str]:
-        taken = {i for places in roles.values() for i in places}
-        return {i: name for i, name in enumerate(header) if name and i not in taken}
-
-    needed = [role for role in ("size", "error") if not roles[role]]
-    for role in needed:
-        roles[role] = _guess({i: name for i, name in free().items() if i in numeric}, role)
-    for role in ("repeat", "group"):
-        roles[role] = roles[role] or _guess(free(), role)[:1]
-    spare, missing = sorted(numeric & free().keys()), [role for role in needed if not roles[role]]
-    if len(spare) == len(missing):
-        roles |= {role: [i] for role, i in zip(missing, spare, strict=True)}
-    for role in needed:
-        if len(roles[role]) != 1:
-            several = ", or name several for a curve each" if role == "error" else ""
-            raise InputError(
-                f"cannot tell the {role} among {header}; name it with --{role}{several}"
-            )
-    sizes = table.column(roles["size"][0]).values()
-    if not roles["group"] and len(set(sizes)) < len(sizes):
-        for i in free().keys() - numeric:
-            if 1 < len(set(table.column(i).values()) - {""}) <= len(sizes) / 3:
-                raise InputError(f"{header[i]!r} may name curves; pass it to --group, or drop it")
-    return roles
+class CurveFile:
+    curves: dict[str, Series]  # by name, which is "" for an unnamed one
+    columns: UsedColumns
+    rows: str  # where the curves were found, in words
+    notes: list[str]  # on what was guessed, changed or left out
 
 
 def _decimal_mark(cells: dict[int, str], is_size: bool, hint: set[str]) -> str:
@@ -115,70 +73,120 @@ def _decimal_mark(cells: dict[int, str], is_size: bool, hint: set[str]) -> str:
 def _numbers(
     table: Table, index: int, is_size: bool, hint: set[str], mark: str | None
 ) -> dict[int, float]:
-    """By line. An error may be blank, as for a failed fit; a size may not."""
+    """By line. An error may be blank, as for a failed fit, and a size 0, as for a first step."""
     cells = {line: text for line, text in table.column(index).items() if text or is_size}
-    mark = mark or _decimal_mark(cells, is_size, hint)
-    values = {line: parse_numeral(text, mark) or 0.0 for line, text in cells.items()}
+    mark, name = mark or _decimal_mark(cells, is_size, hint), table.header[index]
+    parsed = {line: parse_numeral(text, mark) for line, text in cells.items()}
+    values = {line: math.nan if value is None else value for line, value in parsed.items()}
+    cure = "give a finite number above 0"
+    if not is_size and is_accuracy(name):
+        whole = 100 if sum(value > 1 for value in values.values()) > len(values) / 2 else 1
+        values = {line: 1 - value / whole for line, value in values.items()}
+        table.notes.append(f"the error is 1 − {name}" + (" / 100" if whole == 100 else ""))
+        cure = f"give an accuracy below {whole}, or leave the row out"
     for line, value in values.items():
-        if not 0 < value < math.inf:
-            raise InputError(
-                f"line {line}: {table.header[index]} is {cells[line][:40]!r}; "
-                "give a finite number above 0"
-            )
+        if not (0 < value < math.inf or (is_size and value == 0)):
+            raise InputError(f"{table.unit} {line}: {name} is {cells[line][:40]!r}; {cure}")
     return values
 
 
-def _name_key(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+def _curve_names(table: Table, index: int, slots: dict[int, tuple[float, str]]) -> dict[int, str]:
+    """By line. Spellings of one name are merged, unless two of them are whole curves that overlap.
 
-
-def _curve_names(table: Table, group: list[int]) -> dict[int, str]:
-    """By line. Names that differ only in case, spacing, Unicode form or a full stop are one."""
-    labels = table.column(group[0]) if group else dict.fromkeys(table.rows, "")
+    A slot is a size and a repeat.
+    """
+    labels = {line: re.sub(r"^'(?=[=+\-@])", "", table.rows[line][index]) for line in slots}
     if any(labels.values()) and (blank := [line for line in labels if not labels[line]]):
-        raise InputError(f"line {blank[0]} names no {table.header[group[0]]}; fill it in")
-    spellings: dict[str, str] = {}
-    return {
-        line: spellings.setdefault(_name_key(label), re.sub(r"^'(?=[=+\-@])", "", label))
-        for line, label in labels.items()
-    }
+        raise InputError(f"{table.unit} {blank[0]} names no {table.header[index]}; fill it in")
+    filled, spellings, names = defaultdict(set), defaultdict(list), {}
+    for line, label in labels.items():
+        filled[label].add(slots[line])
+    for label in filled:
+        spellings[name_key(label)].append(label)
+    for alike in spellings.values():
+        whole = [filled[label] for label in alike if len({size for size, _ in filled[label]}) >= 3]
+        apart = len(set().union(*whole)) < sum(map(len, whole))
+        names |= {label: label if apart else alike[0] for label in alike}
+        if len(alike) > 1:
+            outcome = "different curves, as they share sizes" if apart else "one curve"
+            table.notes.append(f"the names {alike} were read as {outcome}")
+    return {line: names[label] for line, label in labels.items()}
 
 
-def _curves(table: Table, asked: Columns) -> tuple[dict[str, Series], list[str]]:
+def _without_copies(points: list[Point]) -> list[Point]:
+    """Copies would narrow the interval. Repeats that tie by chance, here and there, are kept."""
+    counts = Counter(points)
+    one_a_size = {point[0]: point for point in points}
+    if len({point[:2] for point in points}) == len(one_a_size):
+        return list(one_a_size.values())
+    return list(counts) if points[0][2] or min(counts.values()) > 1 else points
+
+
+def _curves(table: Table, asked: Columns) -> CurveFile:
     if not any(table.header):
         used = [i for i in range(len(table.header)) if any(table.column(i).values())]
         if len(used) != 2:
             raise InputError(f"there are {len(used)} columns and no header; add one, like n,error")
         names = dict(zip(used, ("n", "error"), strict=True))
         table = replace(table, header=[names.get(i, "") for i in range(len(table.header))])
-    roles, notes = _assign_roles(table, asked), list(table.notes)
-    columns = roles["size"] + roles["error"]
-    hint = decimal_marks(text for i in columns for text in table.column(i).values())
-    sizes = _numbers(table, columns[0], True, hint, asked.decimal)
-    labels = _curve_names(table, roles["group"])
-    curves: dict[str, Series] = {}
-    for i in roles["error"]:
-        errors = _numbers(table, i, False, hint, asked.decimal)
-        if blank := sorted(sizes.keys() - errors.keys()):
-            notes.append(
-                f"{len(blank)} row(s) with no {table.header[i]} left out, from line {blank[0]}"
+    roles, header, notes = assign_roles(table, asked), table.header, table.notes
+    size, mark = roles["size"][0], asked.decimal or (None if table.separator else ".")
+    hint = decimal_marks(text for i in [size, *roles["error"]] for text in table.column(i).values())
+    errors = {i: _numbers(table, i, False, hint, mark) for i in roles["error"]}
+    for i in errors:
+        if blank := table.rows.keys() - errors[i].keys():
+            notes.append(f"left out, with no {header[i]}: {table.locate(blank)}")
+    measured = set().union(*errors.values())
+    table = replace(
+        table, rows={n: row for n, row in table.rows.items() if n in measured or row[size]}
+    )
+    sizes = _numbers(table, size, True, hint, mark)
+    if zero := [line for line in sizes if not sizes[line]]:
+        notes.append(f"left out, as a power law has no value at 0: {table.locate(zero)}")
+    sizes = {line: value for line, value in sizes.items() if value}
+    if not (fitted := {line: value for line, value in sizes.items() if line in measured}):
+        raise InputError("no row has both a size and an error; check --size and --error")
+    group, on_groups = settle_groups(table, roles, fitted, bool(asked.group))
+    slots = {n: (sizes[n], "".join(table.rows[n][i] for i in roles["repeat"])) for n in sizes}
+    labels = [_curve_names(table, i, slots) for i in group]
+    points: dict[str, list[Point]] = {}
+    for i, values in errors.items():
+        for line, (n, repeat) in slots.items():
+            name = " / ".join(label[line] for label in labels)
+            found = points.setdefault(
+                f"{name} {header[i]}".strip() if len(errors) > 1 else name, []
             )
-        suffix = table.header[i] if len(roles["error"]) > 1 else ""
-        for line, cells in table.rows.items():
-            series = curves.setdefault(f"{labels[line]} {suffix}".strip(), Series())
-            if line in errors:
-                series.sizes.append(sizes[line])
-                series.errors.append(errors[line])
-                series.repeats += [cells[j] for j in roles["repeat"]]
-    if len(curves) > MAX_CURVES:
-        raise InputError(f"there are {len(curves)} curves; give at most {MAX_CURVES}")
-    return curves, notes
+            if line in values:
+                found.append((n, values[line], repeat))
+    if len(points) > MAX_CURVES:
+        raise InputError(f"there are {len(points)} curves; give at most {MAX_CURVES}")
+    curves = {}
+    for name, found in points.items():
+        kept = _without_copies(found)
+        if copies := len(found) - len(kept):
+            notes.append(f"left out, as duplicates: {copies} row(s) of {name or 'the curve'}")
+        repeats = [point[2] for point in kept if roles["repeat"]]
+        curves[name] = Series([point[0] for point in kept], [point[1] for point in kept], repeats)
+    if unused := [header[i] for i in roles["unused"] if i not in group]:
+        listed = ", ".join(unused[:12]) + (", …" if len(unused) > 12 else "")
+        notes.append(f"other columns that --size or --error could name: {listed}")
+    error_names = [header[i] for i in errors]
+    columns = UsedColumns(
+        size=header[size],
+        error=error_names if len(errors) > 1 else error_names[0],
+        group=[header[i] for i in group],
+        repeat=next((header[i] for i in roles["repeat"]), None),
+    )
+    return CurveFile(curves, columns, table.describe(fitted), notes + on_groups)
+
+
+def read_curve_file(path: Path, asked: Columns, encoding: str | None = None) -> CurveFile:
+    table = read_table(path, SIZES, encoding)
+    with blaming(path, table.notes):
+        return _curves(table, asked)
 
 
 def read_curves(path: Path, asked: Columns) -> tuple[dict[str, Series], list[str]]:
-    """The curves by name ("" for an unnamed one), and notes on rows that were left out."""
-    table = read_table(path, _NAMES["size"])
-    try:
-        return _curves(table, asked)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    """The curves and the notes of `read_curve_file`."""
+    found = read_curve_file(path, asked)
+    return found.curves, found.notes

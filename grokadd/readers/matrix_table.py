@@ -1,0 +1,119 @@
+"""A text table as a matrix: which column labels the rows, and which are dimensions."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
+from smoothrate._runkit.tables import Table, words
+
+# Headers of columns that are no dimensions. Of those present, the first gives the row's number.
+ROW_NAMES = ("number", "numbers", "num", "n", "integer", "token", "word", "label", "index", "row",
+             "id", "unnamed 0", "token id", "token index")  # fmt: skip
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
+
+
+def _without_top_row(table: Table) -> Table:
+    """Two first rows look like data: pandas's header 0, 1, 2, …, and word2vec's count line."""
+    (_, first), *rest = table.rows.items()
+    numbered = [cell for cell in first if words(cell) not in ("", *ROW_NAMES)]
+    if table.separator == " " and first[1:] == [str(len(first) - 1), *[""] * (len(first) - 2)]:
+        header = ["word", *[""] * (len(first) - 1)]
+    elif len(numbered) > 1 and _counts_up(numbered) and not any(table.header) and table.separator:
+        header = first
+    else:
+        return table
+    return replace(table, header=header, rows=dict(rest)) if rest else table
+
+
+def _unnamed_labels(table: Table, index: int, others: list[int]) -> bool:
+    """Whether a first column, with no known name, labels the rows."""
+    cells, name = list(table.column(index).values()), table.header[index]
+    if any(table.header) and not name:  # as pandas writes its index
+        return True
+    if len(set(cells)) < len(cells) or not others:
+        return False
+    if not all(map(str.isdecimal, cells)):  # words, unless they are faulty cells among fractions
+        words_only = [cell for cell in cells if not is_numeral(cell)]
+        return (
+            bool(words_only) and len(words_only) + sum(map(str.isdecimal, cells)) > len(cells) / 2
+        )
+    are_whole = all(row[i].lstrip("-").isdecimal() for row in table.rows.values() for i in others)
+    is_every_number = set(cells) == {str(number) for number in range(len(cells))}
+    if name:  # it is a dimension if it is named like the others, as in d0, d1 or x, y, z
+        stems = {table.header[i].rstrip("0123456789") for i in others}
+        stands_out = len(stems) == 1 < len(others) and name.rstrip("0123456789") not in stems
+        return stands_out or (is_every_number and not _counts_up(cells))
+    if are_whole and is_every_number:
+        raise InputError(
+            "the first column could label the rows or be a dimension; "
+            "add a header, such as number,d0,d1 or d0,d1,d2"
+        )
+    return not are_whole
+
+
+def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
+    """The lines of 0, 1, 2, … A vocabulary may hold other words, and any larger numbers."""
+    labels = table.column(index)
+    is_vocabulary = sum(not is_numeral(label) for label in labels.values()) > 1
+    lines: dict[str, int] = {}
+    for line, label in labels.items():
+        key = label if is_vocabulary else re.sub(r"[.,]0*$", "", label)
+        if lines.setdefault(key, line) != line and key.isdecimal():
+            raise InputError(f"{table.unit} {line} repeats the number {label}; keep one row")
+    reach = next(number for number in range(len(lines) + 1) if str(number) not in lines)
+    if reach < min(len(labels), count or (2 if is_vocabulary else len(labels))):
+        raise InputError(
+            f"column {index + 1} labels the rows ({min(labels.values())[:20]!r}, …), and has no "
+            f'row for the number {reach}; number the rows from 0, under the header "number"'
+        )
+    return [lines[str(number)] for number in range(reach)]
+
+
+def table_matrix(table: Table, count: int | None) -> tuple[NDArray[np.float64], list[str]]:
+    """The first `count` rows, or all, and notes on how they were read."""
+    table = _without_top_row(table)
+    names, notes = [*map(words, table.header)], list(table.notes)
+    filled = [i for i in range(len(names)) if any(row[i] for row in table.rows.values())]
+    numeric = [i for i in filled if any(is_numeral(row[i]) for row in table.rows.values())]
+    labels = sorted(
+        (i for i in filled if names[i] in ROW_NAMES), key=lambda i: ROW_NAMES.index(names[i])
+    )
+    if filled[0] not in labels and _unnamed_labels(
+        table, filled[0], [i for i in numeric if i != filled[0]]
+    ):
+        labels.append(filled[0])
+    dimensions = [i for i in numeric if i not in labels]
+    for i in set(labels) - set(numeric):  # names such as tok_0 or "zero" that are in order already
+        cells = [re.sub(r"^\D+(?=\d)", "", cell) for cell in table.column(i).values()]
+        if _counts_up(cells) or words(cells[0]) == "zero" or len(set(cells)) < len(cells):
+            labels.remove(i)
+    lines = (_lines_by_number(table, labels[0], count) if labels else list(table.rows))[:count]
+    if unused := sorted(set(filled) - set(dimensions) - set(labels[:1])):
+        notes.append(
+            f"left out: column(s) {', '.join(table.header[i] or str(i + 1) for i in unused)}"
+        )
+    texts = [table.rows[line][i] for line in lines for i in dimensions]
+    # No embedding is written with thousands separators, so a lone mark is the decimal one.
+    marks = decimal_marks(texts) or {mark for mark in ".," if any(mark in text for text in texts)}
+    if len(marks) > 1:
+        raise InputError("it mixes decimal points and decimal commas; use one of them")
+    mark = "".join(marks) or "."
+    values = [parse_numeral(text, mark) for text in texts]
+    if None in values:
+        line, text = lines[values.index(None) // len(dimensions)], texts[values.index(None)]
+        raise InputError(f"{table.unit} {line}: {text[:40]!r} is not a number; mend that cell")
+    for i in dimensions if marks else ():
+        if all(table.rows[line][i].isdecimal() for line in lines):
+            notes.append(f"column {i + 1} holds whole numbers, and is read as a dimension; "
+                         'if it only labels the rows, head it "number" or "id"')  # fmt: skip
+            break
+    order = f"numbered by column {labels[0] + 1}" if labels else "in the file's order"
+    notes.append(f"read {table.describe(lines)}: {len(dimensions):,} dimensions, rows {order}")
+    return np.array(values, np.float64).reshape(len(lines), len(dimensions)), notes
