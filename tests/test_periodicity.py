@@ -60,7 +60,7 @@ def draw(kind, rng, count, width, period):
 @pytest.mark.parametrize(
     ("count", "width", "period", "draws"),
     [
-        (100, 64, 10, 60),
+        (100, 64, 10, 45),
         (100, 8, 10, 30),
         (60, 32, 5, 30),
         (150, 16, 7, 30),

@@ -83,7 +83,7 @@ def _centred(matrix: ArrayLike) -> Floats:
 
 def _compact(rows: Floats) -> Floats:
     """Rows with the same inner products, in no more columns than there are rows."""
-    return np.linalg.qr(rows.T, mode="r").T if rows.shape[1] > len(rows) else rows
+    return np.linalg.qr(rows.T).R.T if rows.shape[1] > len(rows) else rows
 
 
 def _share(span: Floats, rows: Floats) -> float:

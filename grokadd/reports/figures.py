@@ -67,7 +67,7 @@ def accuracy_figure(
     return figure
 
 
-def _draw_numbers(axes: "Axes", points: Floats, period: float) -> None:
+def _draw_numbers(axes: Any, points: Floats, period: float) -> None:
     """A colour and shape for each class of a mod T; with more than ten, a colour for each phase."""
     from matplotlib import colormaps
 
