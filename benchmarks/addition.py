@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,34 +24,44 @@ from benchmarks.timing import (
     watch_memory,
 )
 from grokadd.analysis.scoring import mark, score
+from grokadd.config.plan import resolve
 from grokadd.config.recipes import FAST
-from grokadd.config.settings import resolve
 from grokadd.models.engines import open_engine
 from grokadd.models.transformer import Transformer, build_model
-from grokadd.tasks.problems import Ids, Task, scored_span, split_problems
-from grokadd.tasks.tokens import MAX_LENGTH, PAD
+from grokadd.tasks.splits import stacked
+from grokadd.tasks.task import Problems
+from grokadd.tasks.tokens import PAD
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
-from grokadd.training.trainer import Trainer, model_for
+from grokadd.training.trainer import Trainer
 from smoothrate._runkit.threads import limit_threads
 
 GOAL = 0.999
 PEER_ARCHITECTURE, PEER_RATE = "paper", 0.008  # see docs/benchmarks.md for the search
 _STEP_BATCH = 512
-_TASK = Task()
+_PLAN = resolve({})
+_TASK = _PLAN.task
 
-splits = cache(split_problems)
+
+@cache
+def problems_of(split: str) -> Problems:
+    return stacked(_PLAN.problems(split))
+
+
+def _new_model(architecture: str) -> Transformer:
+    return build_model(replace(_PLAN.model_config, architecture=architecture))
 
 
 @contextmanager
 def open_trainer(setup: Setup, **settings: object) -> Iterator[Trainer]:
     plan = resolve(settings)
-    with open_engine(model_for(plan).to(setup.device), setup.threads) as engine:
+    model = build_model(plan.model_config, plan.weights_seed).to(setup.device)
+    with open_engine(model, setup.threads) as engine:
         yield Trainer(plan, engine, Ranks(torch.device(setup.device)))
 
 
-def _tokens(ids: Ids, device: str, length: int = 0) -> Tensor:
-    rows = _TASK.sequences()[ids]
+def _tokens(problems: Problems, device: str, length: int = 0) -> Tensor:
+    rows = _TASK.encode(problems).tokens
     rows = np.pad(rows, ((0, 0), (0, max(0, length - rows.shape[1]))), constant_values=PAD)
     return torch.from_numpy(rows).long().to(device)
 
@@ -66,17 +77,22 @@ def _stock_step(
 
 
 def step(setup: Setup) -> Iterator[list[str]]:
-    ids = np.random.default_rng(0).choice(splits(0)["train"], _STEP_BATCH)
-    exact = build_model(64, 4, "paper").to(setup.device)  # masks differ, so compare without any
-    expected = StockTransformer(exact).summed_loss(_tokens(ids, "cpu", MAX_LENGTH), False).item()
+    problems = np.random.default_rng(0).choice(problems_of("train"), _STEP_BATCH)
+    exact = _new_model("paper").to(setup.device)  # masks differ, so compare without any
+    expected = (
+        StockTransformer(exact)
+        .summed_loss(_tokens(problems, "cpu", _TASK.max_length), False)
+        .item()
+    )
     with open_engine(exact, setup.threads) as engine:
-        found = engine.summed_loss(engine.batches(_TASK, ids[None])[0], False, 0).item()
+        (batch,) = engine.batches([_TASK.encode(problems).scoring(answer_only=False)])
+        found = engine.summed_loss(batch, 0).item()
     require_agreement("loss", abs(found / expected - 1), 1e-5 if setup.device == "cpu" else 1e-2)
 
     def stock(model: Transformer, length: int) -> Callable[[], None]:
         peer = StockTransformer(model).to(setup.device)
         adam = torch.optim.AdamW(peer.parameters(), 1e-4, fused=True)
-        tokens = _tokens(ids, setup.device, length)
+        tokens = _tokens(problems, setup.device, length)
 
         def work() -> None:
             torch.set_num_threads(setup.threads)  # our engine holds the caller's at 1
@@ -88,7 +104,7 @@ def step(setup: Setup) -> Iterator[list[str]]:
     with open_trainer(setup, recipe="paper", batch=_STEP_BATCH) as trainer:
         contestants: list[Callable[[], object]] = [
             partial(trainer.train_block, 1),
-            *(stock(trainer.model, n) for n in (MAX_LENGTH, 0)),
+            *(stock(cast(Transformer, trainer.model), n) for n in (_TASK.max_length, 0)),
         ]
         ours, *peers = race(3 * setup.rounds, *contestants, at_least=0.8)
     for peer, padding, target in zip(peers, ("20", "the longest"), (4, 2), strict=True):
@@ -96,9 +112,9 @@ def step(setup: Setup) -> Iterator[list[str]]:
         yield row(name, f"stock layers, padded to {padding}", ours, peer, target)
 
 
-def _passes(marks_of: Callable[[Ids], np.ndarray]) -> tuple[bool, float]:
+def _passes(marks_of: Callable[[Problems], np.ndarray]) -> tuple[bool, float]:
     """Whether all of validation reaches the goal, after a glance at a part; and the accuracy."""
-    validation = splits(0)["validation"]
+    validation = problems_of("validation")
     accuracy = marks_of(validation[::50]).mean()
     if accuracy > 0.99:
         accuracy = marks_of(validation).mean()
@@ -114,8 +130,8 @@ def _train_ours(setup: Setup, seed: int) -> tuple[float, bool, float, Transforme
             seconds += seconds_of(trainer.train_block)
             if trainer.evaluation_due:
                 passed, _ = _passes(partial(mark, trainer.engine, _TASK))
-        accuracy = mark(trainer.engine, _TASK, splits(0)["test"]).mean()
-    return seconds, passed, float(accuracy), trainer.model
+        accuracy = mark(trainer.engine, _TASK, problems_of("test")).mean()
+    return seconds, passed, float(accuracy), cast(Transformer, trainer.model)
 
 
 def train_stock(
@@ -126,11 +142,11 @@ def train_stock(
     The peer gets our recipe's head starts: no dropout, loss on the answer, short padding, and a
     rate that warms up and falls to zero at the end of its time.
     """
-    ours = build_model(64, 4, architecture).to(setup.device)
+    ours = _new_model(architecture).to(setup.device)
     model = StockTransformer(ours).to(setup.device)
     adam = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
     recipe = replace(FAST, group=1, cell_weights=FAST.cell_weights if weighted else None)
-    sampler, seconds, checks = make_sampler(splits(0)["train"], recipe, 0), 0.0, 0
+    sampler, seconds, checks = make_sampler(replace(_PLAN, base=recipe), _TASK.groups, 0), 0.0, 0
     for count in itertools.count():
         start = clock()
         adam.param_groups[0]["lr"] = rate * min((count + 1) / 200, (1 - seconds / budget) / 0.6, 1)
@@ -171,17 +187,17 @@ def time_to_accuracy(setup: Setup) -> Iterator[list[str]]:
 
 
 def scoring(setup: Setup) -> Iterator[list[str]]:
-    model, test = _train_ours(setup, 0)[3], splits(0)["test"]
+    model, test = _train_ours(setup, 0)[3], problems_of("test")
     part = test[:: 5 if setup.device == "cpu" else 1]
     stock = StockTransformer(model).to(setup.device)
 
     def ours() -> object:
         with open_engine(model, setup.threads) as engine:
-            return score(engine, _TASK, test, splits(0)["train"])
+            return score(engine, _TASK, _PLAN.problems("test"), problems_of("train"))
 
     mine, peer = race(setup.rounds, ours, partial(decode_token_by_token, stock, _TASK, part))
-    tokens = _TASK.sequences()[part]
-    spans = zip(tokens, *scored_span(tokens, answer_only=True), strict=True)
+    sequences = _TASK.encode(part)
+    spans = zip(sequences.tokens, sequences.first, sequences.stop, strict=True)
     right = [
         reply == t[a + 1 : b + 1].tolist()
         for reply, (t, a, b) in zip(peer.output, spans, strict=True)

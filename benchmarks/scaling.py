@@ -14,7 +14,6 @@ from benchmarks.fourier import DEFAULT, Case
 from benchmarks.rate import attention_pass
 from benchmarks.timing import Setup, race, show_seconds
 from grokadd.models.fused.packing import pack
-from grokadd.tasks.problems import scored_span
 from grokadd.tasks.tokens import VOCABULARY
 from grokadd.training.sampling import make_sampler
 from smoothrate._runkit.threads import limit_threads
@@ -96,10 +95,9 @@ def shares(setup: Setup) -> Iterator[list[str]]:
     for name, batch in (("paper", 512), ("fast", 256)):
         with open_trainer(setup, recipe=name, batch=batch, steps=10**5) as trainer:
             recipe = trainer.recipe
-            tokens = trainer.task.sequences()[
-                make_sampler(trainer.splits["train"], recipe, 0).batch(0)
-            ]
-            rows = pack(tokens, *scored_span(tokens, recipe.answer_only), share=not recipe.dropout)
+            problems = make_sampler(trainer.plan, trainer.task.groups, 0).batch(0)
+            sequences = trainer.task.encode(problems).scoring(recipe.answer_only)
+            rows = pack(sequences, share=not recipe.dropout)
             weights = len(rows.token) * 39 * 64**2 + rows.scored * (9 * 64**2 + 64 * VOCABULARY)
             muon = 4 * 5 * 2 * 30 * 64**3 if recipe.optimizer == "muon" else 0
             step = partial(trainer.train_block, 1)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.names import HEADS
-from grokadd.tasks.problems import Ids, Task, encode_prompts, operands
+from grokadd.tasks.task import Problems, Task
 from grokadd.tasks.tokens import EOS, EQUALS, PAD
 
 _STOCK_NAMES = {
@@ -33,16 +32,16 @@ class StockTransformer(nn.Module):
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
-        source, width = copy.deepcopy(model).cpu(), model.width
+        source, config = copy.deepcopy(model).cpu(), model.config
         self.embedding, self.norm, self.head = source.embedding, source.norm, source.head
-        if model.prenorm:
+        if config.prenorm:
             self.positions = source.positions
         else:
             self.register_buffer("positions", source.positions)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, HEADS, 4 * width, model.dropout, "gelu",
-                batch_first=True, norm_first=model.prenorm,
+                config.width, config.heads, config.ffn_width, config.dropout, "gelu",
+                batch_first=True, norm_first=config.prenorm,
             )
             for _ in model.layers
         )  # fmt: skip
@@ -71,13 +70,15 @@ class StockTransformer(nn.Module):
 
 
 @torch.inference_mode()
-def decode_token_by_token(model: StockTransformer, task: Task, ids: Ids) -> list[list[int]]:
+def decode_token_by_token(
+    model: StockTransformer, task: Task, problems: Problems
+) -> list[list[int]]:
     """Greedy replies with their EOS. Batches have one length, and finished rows leave them."""
     model.eval()
-    prompts, device = encode_prompts(operands(ids), task.direction), model.head.weight.device
-    lengths = (prompts != PAD).sum(axis=1)
-    batch = _DECODING_BATCH if device.type == "cpu" else len(ids)
-    replies: list[list[int]] = [[] for _ in ids]
+    sequences, device = task.encode(problems), model.head.weight.device
+    prompts, lengths = sequences.tokens, sequences.first + 1
+    batch = _DECODING_BATCH if device.type == "cpu" else len(problems)
+    replies: list[list[int]] = [[] for _ in problems]
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
         for rows in np.split(alike, range(batch, len(alike), batch)):

@@ -9,14 +9,26 @@ if TYPE_CHECKING:
     from grokadd.analysis.grokking import measure_grokking
     from grokadd.analysis.helix_fit import fit_helix
     from grokadd.experiments.single_run import train
-    from grokadd.storage.run import load_run
+    from grokadd.storage.run import Run, load_run
+    from grokadd.tasks.task import Task
     from grokadd.tasks.tokens import encode_number
 
-__all__ = ["InputError", "encode_number", "fit_helix", "load_run", "measure_grokking", "train"]
+__all__ = [
+    "InputError",
+    "Run",
+    "Task",
+    "encode_number",
+    "fit_helix",
+    "load_run",
+    "measure_grokking",
+    "train",
+]
 
 __getattr__ = exports(
     __name__,
     {
+        "Run": "storage.run",
+        "Task": "tasks.task",
         "encode_number": "tasks.tokens",
         "fit_helix": "analysis.helix_fit",
         "load_run": "storage.run",

@@ -12,7 +12,7 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import run_command
 
 if TYPE_CHECKING:
-    from grokadd.tasks.problems import Ids
+    from grokadd.tasks.task import Problems
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Flags:
     """The file's encoding, such as cp932; by default it is detected."""
 
 
-def _count_seen(pairs: list[tuple[int, int]], trained: "Ids") -> int:
+def _count_seen(pairs: list[tuple[int, int]], trained: "Problems") -> int:
     import numpy as np
 
     nearby = trained[np.isin(trained[:, 0], [a for a, _ in pairs])]
@@ -47,7 +47,7 @@ def main(flags: Flags) -> None:
     from grokadd.tasks.questions import parse_question
 
     run = load_run(flags.run)
-    operation = run._plan.settings.operation
+    operation = run.settings.operation
     parse = partial(parse_question, operation=operation)
     asked, questions = list(flags.problems), [*map(parse, flags.problems)]
     if flags.file is not None:

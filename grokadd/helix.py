@@ -91,10 +91,10 @@ def main(flags: Flags) -> None:
             f"numbers is {flags.numbers}, but the source has {len(matrix)}; give fewer"
         )
     if run is not None and flags.layers:
-        streams = run._operand_streams()[:, : flags.numbers]
+        streams = run.operand_streams()[:, : flags.numbers]
         found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
     if run is not None and flags.patch:
-        found["patching"] = run._intervene(periods)
+        found["patching"] = run.patch_helix(periods)
     if flags.out is not None:
         write_files(flags.out, matrix, found, flags.source)
     if flags.json:

@@ -5,18 +5,19 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from grokadd.studies.design import Settings, design_for
+from grokadd.studies.settings import StudySettings
 from smoothrate._runkit.command import given, run_command
+from smoothrate._runkit.folder import REPORT, Stopwatch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Settings):
+class Flags(StudySettings):
     """Run a study as a resumable sweep, and print its figures beside the published ones."""
 
     study: Positional[str]
     """depth, cells, curriculum, tokens, patching, grokking, or all."""
     out: Path = Path("runs/study")
-    """Run folder. Studies in one folder share their runs; a rerun goes on, or adds repeats."""
+    """Run folder. Studies in one folder share their runs; a rerun resumes, or adds repeats."""
     device: str = "auto"
     """auto, cpu or cuda."""
     workers: int | None = None
@@ -30,18 +31,20 @@ class Flags(Settings):
 
 
 def main(flags: Flags) -> None:
-    design = design_for(flags.out, flags.study, given(flags, Settings))
+    clock = Stopwatch()
 
-    from grokadd.studies.running import describe, run_study
+    from grokadd.studies.design import design_for
+    from grokadd.studies.running import describe_study, run_study
     from smoothrate._runkit.jobs import Resources
 
+    design = design_for(flags.out, flags.study, given(flags, StudySettings))
     resources = Resources(
         device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
     )
     if flags.dry_run:
-        print(describe(design, resources))
+        print(describe_study(design, resources, start_up=clock.seconds))
     else:
-        print(f"{run_study(design, resources)}\n\nReport: {flags.out / 'report.md'}")
+        print(f"{run_study(design, resources)}\n\nReport: {flags.out / REPORT}")
 
 
 if __name__ == "__main__":

@@ -24,3 +24,18 @@ no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=no_gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def quick_ending(monkeypatch):
+    """A final test on the probes alone and no report, which take most of a tiny run's time."""
+    from grokadd.tasks.three_digits import ThreeDigits
+
+    problems = ThreeDigits.problems
+
+    def fewer(task, split, group, seed):
+        rows = problems(task, split, group, seed)
+        return rows[:200] if split == "test" else rows
+
+    monkeypatch.setattr(ThreeDigits, "problems", fewer)
+    monkeypatch.setattr("grokadd.experiments.single_run.write_report", lambda run: None)

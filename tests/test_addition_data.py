@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 
 import grokadd as ga
-from grokadd.tasks.names import CELLS
-from grokadd.tasks.problems import Task, cell_index, split_problems
+from grokadd.config.plan import resolve
+from grokadd.tasks.names import CELLS, SPLITS
 from grokadd.tasks.questions import parse_question
-from grokadd.tasks.tokens import BOS, EOS, EQUALS, OPERATOR, PAD, decode_number
+from grokadd.tasks.sequences import GAP
+from grokadd.tasks.splits import stacked
+from grokadd.tasks.three_digits import ThreeDigits
+from grokadd.tasks.tokens import BOS, EOS, EQUALS, OPERATOR, PAD, decode_number, encode_numbers
 from grokadd.training.sampling import ShuffledEpochs, WeightedCells
 
-SPLITS = split_problems(0)
+
+def ids_of(split, **settings):
+    return stacked(resolve(settings).problems(split)) @ [1000, 1]
 
 
 @pytest.mark.parametrize(
@@ -31,62 +36,78 @@ def test_cutting(number, l2r, r2l):
 
 @pytest.mark.parametrize("direction", ["l2r", "r2l"])
 def test_every_sum_difference_and_product_survives_the_round_trip(direction):
-    products = np.unique(np.outer(range(1000), range(1000))).tolist()
-    for number in [*range(-999, 1999), *products]:
-        assert decode_number(ga.encode_number(number, direction), signed=True) == number
+    numbers = np.union1d(range(-999, 1999), np.outer(range(1000), range(1000)))
+    rows = encode_numbers(numbers, direction)
+    spelled = np.zeros(len(rows), np.int64)
+    for pieces in rows[:, 1:].T:
+        spelled = np.where(
+            pieces == GAP, spelled, spelled * np.where(pieces < 10, 10, 100) + pieces
+        )
+    assert (np.where(rows[:, 0] == OPERATOR, -spelled, spelled) == numbers).all()
+    some = np.r_[numbers[:3000], numbers[3000::50], 10**17 + 5, 10**18 - 1]
+    for number, row in zip(some.tolist(), encode_numbers(some, direction), strict=True):
+        tokens = ga.encode_number(number, direction)
+        assert (row[row != GAP].tolist(), decode_number(tokens, signed=True)) == (tokens, number)
 
 
 @pytest.mark.parametrize(
     ("task", "result"),
-    [(Task(), int.__add__), (Task("sub", "r2l"), int.__sub__), (Task("mul"), int.__mul__)],
+    [
+        (ThreeDigits(), int.__add__),
+        (ThreeDigits("sub", "r2l"), int.__sub__),
+        (ThreeDigits("mul"), int.__mul__),
+    ],
 )
 def test_sequences(task, result):
-    for problem in [
-        0,
-        999_999,
-        5_999,
-        *np.random.default_rng(0).integers(10**6, size=300).tolist(),
-    ]:
-        a, b = divmod(problem, 1000)
+    random = np.random.default_rng(0).integers(1000, size=(300, 2))
+    problems = np.array([(0, 0), (999, 999), (5, 999), *random])
+    found = task.encode(problems)
+    for index, (a, b) in enumerate(problems.tolist()):
         a, b, c = (ga.encode_number(number, task.direction) for number in (a, b, result(a, b)))
-        expected, row = [BOS, *a, OPERATOR, *b, EQUALS, *c, EOS], task.sequences()[problem].tolist()
+        expected, row = [BOS, *a, OPERATOR, *b, EQUALS, *c, EOS], found.tokens[index].tolist()
         assert row == expected + [PAD] * (len(row) - len(expected))
+        assert found[index : index + 1].targets().tolist() == [*c, EOS]
 
 
 def test_splits_partition_every_cell():
-    assert (np.sort(np.concatenate(list(SPLITS.values()))) == np.arange(10**6)).all()
-    sizes = np.outer([10, 90, 900], [10, 90, 900]).ravel()
-    for name, tenths in (("train", 8), ("validation", 1), ("test", 1)):
-        assert (np.bincount(cell_index(SPLITS[name])) * 10 == tenths * sizes).all()
-    assert [CELLS[c] for c in cell_index(np.array([9_010, 100_099]))] == ["1d+2d", "3d+2d"]
-    assert 0.08 < np.isin(split_problems(1)["test"], SPLITS["test"]).mean() < 0.12
+    assert (np.sort(np.concatenate([*map(ids_of, SPLITS)])) == np.arange(10**6)).all()
+    task = ThreeDigits()
+    for cell, size in zip(CELLS, np.outer([10, 90, 900], [10, 90, 900]).flat, strict=True):
+        parts = [task.problems(split, cell, 0) for split in SPLITS]
+        assert [10 * len(part) for part in parts] == [8 * size, size, size]
+        assert task.training_size(cell, 0) == len(parts[0])
+        for end in (np.min, np.max):
+            a, b = end(np.concatenate(parts), axis=0)
+            assert f"{len(str(a))}d+{len(str(b))}d" == cell
+    assert 0.08 < np.isin(ids_of("test", split_seed=1), ids_of("test")).mean() < 0.12
 
 
 def test_the_split_of_stored_runs_never_changes():
-    digest = hashlib.sha256(SPLITS["test"].astype("<i8").tobytes()).hexdigest()
+    digest = hashlib.sha256(ids_of("test").astype("<i8").tobytes()).hexdigest()
     assert digest[:16] == "4789547f8d45ce8f"
 
 
 def test_fractions_nest_and_keep_the_test_set():
-    small, large = split_problems(0, 0.01), split_problems(0, 0.5)
-    assert len(large["train"]) == 400_000
-    assert np.isin(small["train"], large["train"]).all()
-    assert (small["test"] == SPLITS["test"]).all()
+    small, large = (ids_of("train", train_fraction=fraction) for fraction in (0.01, 0.5))
+    assert len(large) == 400_000
+    assert np.isin(small, large).all()
+    assert (ids_of("test", train_fraction=0.01) == ids_of("test")).all()
 
 
 def test_an_epoch_holds_each_problem_once():
-    sampler = ShuffledEpochs(np.arange(10), batch=4, seed=0)
+    sampler = ShuffledEpochs(np.arange(10)[:, None], batch=4, seed=0)
     batches = [sampler.batch(step) for step in range(5)]
-    assert np.bincount(np.concatenate(batches)).tolist() == [2] * 10
-    assert (ShuffledEpochs(np.arange(10), 4, 0).batch(3) == batches[3]).all()
+    assert np.bincount(np.concatenate(batches)[:, 0]).tolist() == [2] * 10
+    assert (ShuffledEpochs(np.arange(10)[:, None], 4, 0).batch(3) == batches[3]).all()
 
 
 def test_weighted_batches_follow_their_weights_within_the_training_split():
-    sampler = WeightedCells(SPLITS["train"], tuple(range(1, 10)), batch=254, group=4, seed=0)
+    weights = dict(zip(CELLS, range(1, 10), strict=True))
+    sampler = WeightedCells(resolve({}).problems("train"), weights, batch=254, sharing=4, seed=0)
     drawn = np.concatenate([sampler.batch(step) for step in range(400)])
     assert len(drawn) == 400 * 254
-    assert np.isin(drawn, SPLITS["train"]).all()
-    shares = np.bincount(cell_index(drawn)) / len(drawn)
+    assert np.isin(drawn @ [1000, 1], ids_of("train")).all()
+    shares = np.bincount(np.digitize(drawn, [10, 100]) @ [3, 1]) / len(drawn)
     np.testing.assert_allclose(shares, np.arange(1, 10) / 45, atol=0.007)
 
 

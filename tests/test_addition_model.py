@@ -9,10 +9,13 @@ from torch import nn
 from benchmarks.stock import StockTransformer, decode_token_by_token
 from grokadd.analysis.scoring import decode, mark, mean_loss
 from grokadd.config.recipes import FAST, PAPER
+from grokadd.models.config import ModelConfig
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.fused import kernels
+from grokadd.models.fused.engine import FusedEngine
 from grokadd.models.transformer import build_model
-from grokadd.tasks.problems import Task, operands
+from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.tasks.tokens import EOS, PAD
 from grokadd.training.optimizer import Optimizer, orthogonalise
 from grokadd.training.trainer import has_stalled
@@ -20,12 +23,24 @@ from grokadd.training.trainer import has_stalled
 RNG = np.random.default_rng(0)
 # Neighbours and a duplicate, so that prefixes are shared; short problems, so that lengths differ.
 IDS = np.sort([*RNG.integers(10**6, size=150), *range(123_450, 123_460), 7, 7, 5_999, 12_003])
-TOKENS = Task().sequences()[IDS]
+TASK = ThreeDigits()
+ANSWERS = TASK.encode(np.column_stack(np.divmod(IDS, 1000)))
+WHOLE, TOKENS = ANSWERS.scoring(answer_only=False), ANSWERS.tokens
 
 
-def busy_model(architecture, dropout=0.0):
+def new_model(architecture, dropout=0.0, **sizes):
+    sizes = {"vocabulary": 105, "max_length": 20, "width": 16, "layers": 2} | sizes
+    return build_model(ModelConfig(architecture=architecture, dropout=dropout, **sizes))
+
+
+def torch_loss(model, sequences):
+    engine = TorchEngine(model)
+    return engine.summed_loss(engine.batches([sequences])[0], seed=0)
+
+
+def busy_model(architecture, dropout=0.0, **sizes):
     """No weight is zero or one, so every path carries a gradient."""
-    model, generator = build_model(16, 2, architecture, dropout), torch.Generator().manual_seed(0)
+    model, generator = new_model(architecture, dropout, **sizes), torch.Generator().manual_seed(0)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
     return model
@@ -46,22 +61,53 @@ def test_loss_and_gradients_match_stock_layers(architecture, answer_only, fastes
     expected = loss.detach(), list(torch.autograd.grad(loss, stock.counterparts(model)))
     with open_engine(model.to(device), 2) as engine:
         engine = engine if fastest else TorchEngine(model)
-        batch = engine.batches(Task(), IDS[None])[0]
-        found = loss_and_gradients(model, engine.summed_loss(batch, answer_only, seed=0))
+        batch = engine.batches([ANSWERS.scoring(answer_only)])[0]
+        found = loss_and_gradients(model, engine.summed_loss(batch, seed=0))
     tolerance = 2e-5 if device == "cpu" else 5e-2  # bfloat16
     for mine, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
         assert (mine - theirs).norm() <= tolerance * theirs.norm()
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"vocabulary": 300, "max_length": 40, "width": 16, "heads": 4, "ffn": 24},
+        {"vocabulary": 9, "max_length": 3, "width": 1024, "heads": 256, "ffn": 4},
+    ],
+    ids=["long", "wide"],
+)
+def test_the_fused_engine_takes_its_sizes_from_the_config(sizes):
+    model, length = busy_model("prenorm", layers=1, **sizes), sizes["max_length"]
+    tokens = np.random.default_rng(0).integers(sizes["vocabulary"], size=(8, length), dtype="i4")
+    batch = Sequences(tokens, np.arange(8) % 2, np.full(8, length - 1))
+    expected = loss_and_gradients(model, torch_loss(model, batch))
+    with open_engine(model, 1) as engine:
+        assert isinstance(engine, FusedEngine)
+        found = loss_and_gradients(model, engine.summed_loss(batch, seed=0))
+    for mine, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
+        assert (mine - theirs).norm() <= 2e-3 * theirs.norm()
+
+
+def test_dropout_keys_are_those_of_stored_runs_and_differ_past_32_positions():
+    sequence, position = np.divmod(np.arange(100 * 128, dtype=np.int32), 128)
+    keys = kernels.dropout_keys(1, 2, sequence, position)
+    assert len(set(keys)) == len(keys)
+    assert keys.reshape(100, 128)[[0, 3, 99], [0, 7, 31]].tolist() == [
+        1681833769,
+        489843183,
+        3505071400,
+    ]
+
+
 def test_fused_dropout_has_the_gradient_of_its_own_loss():
     model = busy_model("paper", dropout=0.3)
     with open_engine(model, 2) as engine:
-        _, gradients = loss_and_gradients(model, engine.summed_loss(TOKENS, False, seed=5))
+        _, gradients = loss_and_gradients(model, engine.summed_loss(WHOLE, seed=5))
         for weight, gradient in zip(model.parameters(), gradients, strict=True):
             losses = []
             for step in (0.01, -0.02, 0.01):
                 weight.data += step * gradient / gradient.norm()
-                losses.append(engine.summed_loss(TOKENS, False, seed=5).item())
+                losses.append(engine.summed_loss(WHOLE, seed=5).item())
             assert (losses[0] - losses[1]) / 0.02 == pytest.approx(
                 gradient.norm().item(), rel=0.02, abs=0.2
             )
@@ -69,13 +115,14 @@ def test_fused_dropout_has_the_gradient_of_its_own_loss():
 
 def test_fused_dropout_has_the_law_of_stock_dropout():
     model = busy_model("paper", dropout=0.3)
-    stock, many = StockTransformer(model), np.tile(TOKENS, (40, 1))
+    stock, many = StockTransformer(model), WHOLE[np.tile(np.arange(len(WHOLE)), 40)]
     with torch.random.fork_rng(), open_engine(model, 2) as engine:
         torch.manual_seed(0)
-        loss = stock.summed_loss(torch.from_numpy(many).long(), False)
+        loss = stock.summed_loss(torch.from_numpy(many.tokens).long(), False)
         expected = torch.autograd.grad(loss, stock.counterparts(model))
-        _, found = loss_and_gradients(model, engine.summed_loss(many, False, seed=1))
-    without = loss_and_gradients(model, model.eval().summed_loss(torch.tensor(many).long(), False))
+        _, found = loss_and_gradients(model, engine.summed_loss(many, seed=1))
+    plain = busy_model("paper")
+    without = loss_and_gradients(plain, 40 * torch_loss(plain, WHOLE))
     for mine, theirs, undropped in zip(found[1:-2], expected[1:-2], without[1][1:-2], strict=True):
         assert (mine - theirs).norm() < 0.25 * (undropped - theirs).norm()
 
@@ -91,26 +138,24 @@ def test_dropout_masks_are_fair_and_independent_of_the_division_of_a_batch():
     for other in (masks[1], np.roll(masks[0], 1, 0), np.roll(masks[0], 1, 1)):
         assert abs(np.corrcoef(masks[0].ravel(), other.ravel())[0, 1]) < 0.01
     with open_engine(busy_model("paper", dropout=0.3), 2) as engine:
-        parts = engine.summed_loss(TOKENS[:50], False, 3) + engine.summed_loss(
-            TOKENS[50:], False, 3, 50
-        )
-        assert parts.item() == pytest.approx(engine.summed_loss(TOKENS, False, 3).item(), rel=1e-6)
+        parts = engine.summed_loss(WHOLE[:50], 3) + engine.summed_loss(WHOLE[50:], 3, 50)
+        assert parts.item() == pytest.approx(engine.summed_loss(WHOLE, 3).item(), rel=1e-6)
 
 
 def test_scoring_matches_token_by_token_decoding(device):
-    model, task = build_model(16, 2, "prenorm").to(device), Task()
-    ids = np.array([1000 * a + b for a in (1, 20, 300) for b in range(0, 1000, 37)])
+    model, task = new_model("prenorm").to(device), TASK
+    ids = np.array([(a, b) for a in (1, 20, 300) for b in range(0, 1000, 37)])
     optimizer = Optimizer(model, FAST)
     with open_engine(model, 2) as engine:
         for _ in range(150):  # learn some of them by heart
-            (engine.summed_loss(engine.batches(task, ids[None, ::2])[0], True, 0) / 100).backward()
+            (engine.summed_loss(engine.batches([task.encode(ids[::2])])[0], 0) / 100).backward()
             optimizer.step(0.01)
         replies = decode_token_by_token(StockTransformer(model).to(device), task, ids)
         truths = [
             row[row != PAD][-len(r) :].tolist()
-            for row, r in zip(task.sequences()[ids], replies, strict=True)
+            for row, r in zip(task.encode(ids).tokens, replies, strict=True)
         ]
-        sums = operands(ids).sum(1).tolist()
+        sums = ids.sum(1).tolist()
         numbers = [
             int("".join(map(str, r[:-1])))
             if r[-1] == EOS and max(r[:-1], default=100) < 100
@@ -122,10 +167,13 @@ def test_scoring_matches_token_by_token_decoding(device):
         ]
         assert 10 < sum(expected) < 75
         assert mark(engine, task, ids[::-1])[::-1].tolist() == expected
-        assert decode(engine, task, operands(ids)) == numbers
-        assert [decode(engine, task, operands(ids[[i]]))[0] for i in range(9)] == numbers[:9]
-        tokens = torch.from_numpy(task.sequences()[ids]).long().to(device)
-        loss = model.eval().summed_loss(tokens, False) / (tokens[:, 1:] != PAD).sum()
+        assert decode(engine, task, ids) == numbers
+        assert [decode(engine, task, ids[[i]])[0] for i in range(9)] == numbers[:9]
+        tokens = torch.from_numpy(task.encode(ids).tokens).long().to(device)
+        loss = (
+            StockTransformer(model).to(device).summed_loss(tokens, False)
+            / (tokens[:, 1:] != PAD).sum()
+        )
         assert mean_loss(engine, task, ids, False) == pytest.approx(loss.item(), rel=1e-4)
 
 
@@ -158,14 +206,45 @@ def test_batched_muon_matches_torchs():
         assert (model.get_parameter(name) - twin).norm() < 0.05 * (twin - start[name]).norm()
 
 
+def test_muon_treats_query_key_and_value_as_three_matrices():
+    model, recipe = busy_model("prenorm"), replace(FAST, clip=0.0, weight_decay=0.0)
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.grad = torch.randn(weight.shape, generator=generator)
+    qkv = model.layers[1].qkv.weight
+    qkv.grad[:16] *= 100  # treated as one matrix, the query would take the whole update
+    before, gradient = qkv.detach().clone(), qkv.grad.clone()
+    Optimizer(model, recipe).step(0.1)
+    expected = torch.cat([orthogonalise(part[None])[0] for part in gradient.split(16)])
+    torch.testing.assert_close(before - qkv, 0.1 * expected, rtol=0, atol=1e-4)
+
+
+def test_each_parameter_moves_at_its_groups_learning_rate():
+    model = busy_model("prenorm")
+    before = copy.deepcopy(model.state_dict())
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    Optimizer(model, replace(FAST, weight_decay=0.0)).step(0.01)
+    for name, weight in model.named_parameters():
+        if not (name.startswith("layers") and weight.ndim == 2):  # Adam's first step is its lr
+            expected = 0.04 if name in ("embedding.weight", "positions") else 0.004
+            assert (before[name] - weight).mean().item() == pytest.approx(expected, rel=1e-3), name
+
+
+def test_the_learning_rate_warms_up_holds_and_decays():
+    rates = [FAST.lr_at(step, 1000) for step in (0, 24, 49, 400, 700, 999)]
+    assert rates == pytest.approx([0.02 / 50, 0.01, 0.02, 0.02, 0.01, 0.02 / 600])
+    assert PAPER.lr_at(0, 1000) == PAPER.lr_at(999, 1000) == 1e-4
+
+
 def test_paper_optimizer_is_clipped_adamw():
     model = busy_model("paper")
-    twin, tokens = copy.deepcopy(model), torch.from_numpy(TOKENS).long()
+    twin = copy.deepcopy(model)
     ours, theirs = Optimizer(model, PAPER), torch.optim.AdamW(twin.parameters(), 1e-4)
     for step in range(3):
         for network in (model, twin):
-            network.summed_loss(tokens[step::3], False).backward()
-        ours.step(PAPER.rate_at(step, 3))
+            torch_loss(network, WHOLE[step::3]).backward()
+        ours.step(PAPER.lr_at(step, 3))
         nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
         theirs.step()
         theirs.zero_grad()
@@ -174,9 +253,8 @@ def test_paper_optimizer_is_clipped_adamw():
 
 def test_a_torch_step_reads_nothing_back_from_its_device():
     # Meta tensors have no values, so .item() or a shape that depends on data would raise.
-    model = build_model(16, 1, "prenorm", 0.1).to("meta")
-    engine = TorchEngine(model)
-    engine.summed_loss(engine.batches(Task(), IDS[None])[0], True, 0).backward()
+    model = new_model("prenorm", 0.1).to("meta")
+    torch_loss(model, ANSWERS).backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for group in Optimizer(model, FAST).muon.values():
         group.step(0.01)
@@ -185,13 +263,13 @@ def test_a_torch_step_reads_nothing_back_from_its_device():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_cuda_step_never_synchronises():
-    model = build_model(64, 4, "prenorm").cuda()
+    model = new_model("prenorm", width=64, layers=4).cuda()
     engine, optimizer = TorchEngine(model), Optimizer(model, FAST)
-    batches, before = engine.batches(Task(), np.tile(IDS, (3, 1))), model.head.weight.clone()
+    batches, before = engine.batches([ANSWERS] * 3), model.head.weight.clone()
     torch.cuda.set_sync_debug_mode("error")
     try:
         for step, batch in enumerate(batches):
-            engine.summed_loss(batch, True, step).backward()
+            engine.summed_loss(batch, step).backward()
             optimizer.step(0.01)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -14,6 +14,7 @@ import grokadd as ga
 from grokadd.config import recipes
 from grokadd.experiments import single_run as experiment
 from grokadd.storage.checkpoints import latest_checkpoint
+from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.training import trainer as training
 
 COMMAND = "grokadd.run"
@@ -54,10 +55,10 @@ def assert_same(found, expected):
     torch.testing.assert_close(
         found.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0
     )
-    assert found.history == expected.history
-    assert [found.result[key] for key in ("test", "helix")] == [
-        expected.result[key] for key in ("test", "helix")
-    ]
+    for mine, theirs in zip(found.history, expected.history, strict=True):
+        # Under `quick_ending` the test cells have other sizes, and so other weights.
+        assert mine | {"test": mine["test"]["cells"]} == theirs | {"test": theirs["test"]["cells"]}
+    assert found.result["helix"] == expected.result["helix"]
 
 
 def test_folder_keeps_the_contract(unbroken):
@@ -134,12 +135,16 @@ def test_a_frozen_embedding_stays_bit_identical_and_a_free_one_moves(unbroken, t
 
 
 def test_each_phase_trains_on_its_cells_of_the_training_split(tmp_path, monkeypatch):
-    from grokadd.models.fused.engine import FusedEngine
+    seen, encode, train_block = [], ThreeDigits.encode, training.Trainer.train_block
 
-    seen, batches = [], FusedEngine.batches
-    monkeypatch.setattr(FusedEngine, "batches", lambda *a: (seen.append(a[2]), batches(*a))[1])
+    def spied_block(trainer):
+        with monkeypatch.context() as patch:
+            patch.setattr(ThreeDigits, "encode", lambda *a: (seen.append(a[1]), encode(*a))[1])
+            return train_block(trainer)
+
+    monkeypatch.setattr(training.Trainer, "train_block", spied_block)
     trained = train_until(tmp_path, 40, recipe="fast", steps=40).problems("train") @ [1000, 1]
-    ids = np.concatenate(seen)
+    ids = np.concatenate(seen) @ [1000, 1]
     lengths = [
         {(len(str(i // 1000)), len(str(i % 1000))) for i in half.flat} for half in np.split(ids, 2)
     ]
@@ -148,7 +153,7 @@ def test_each_phase_trains_on_its_cells_of_the_training_split(tmp_path, monkeypa
     assert lengths[1] > lengths[0] | {(3, 3)}
 
 
-def test_signals_a_second_process_and_a_full_disk(unbroken, tmp_path, capsys):
+def test_signals_a_second_process_and_a_full_disk(unbroken, tmp_path, capsys, quick_ending):
     flags = as_flags(TINY | {"out": tmp_path})
     for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         step, process = saved_step(tmp_path), start(COMMAND, *flags)
@@ -162,20 +167,22 @@ def test_signals_a_second_process_and_a_full_disk(unbroken, tmp_path, capsys):
         assert stopped.returncode == code
         assert "Traceback" not in stopped.stderr
     step = saved_step(tmp_path)
-
-    def no_room():  # a real failure in the middle of a write
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    full = finish(start(COMMAND, *flags, preexec_fn=no_room))
-    assert full.returncode == 1
-    assert "same command" in full.stderr
-    assert "Traceback" not in full.stderr
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # fails in the middle of a write
+    try:
+        code = call(COMMAND, *flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 1
+    assert "same command" in capsys.readouterr().err
     assert latest_checkpoint(tmp_path).progress.step == step
     assert call(COMMAND, *flags) == 0
     assert_same(ga.load_run(tmp_path), unbroken)
 
 
-def test_a_damaged_checkpoint_falls_back_across_the_phase_change(unbroken, tmp_path, caplog):
+def test_a_damaged_checkpoint_falls_back_across_the_phase_change(
+    unbroken, tmp_path, caplog, quick_ending
+):
     train_until(tmp_path, 300)
     newest = tmp_path / "checkpoints/step-000000300.safetensors"
     content = bytearray(newest.read_bytes())
@@ -212,12 +219,13 @@ def test_stored_settings_win_over_a_changed_recipe(unbroken, tmp_path, monkeypat
         )
 
 
-def test_other_settings_are_refused_and_a_finished_folder_only_reports(unbroken, tmp_path):
+def test_other_settings_are_refused_and_a_finished_folder_only_reports(unbroken, tmp_path, caplog):
     folder = shutil.copytree(unbroken.folder, tmp_path / "copy")
     with pytest.raises(ValueError, match="steps is 600 there, not 700"):
         ga.train(folder, **TINY | {"steps": 700})
     (folder / "report.md").unlink()
     assert ga.train(folder, **TINY | {"threads": 2}).result == unbroken.result
+    assert "reusing the finished run" in caplog.text
     assert (folder / "report.md").read_text() == (unbroken.folder / "report.md").read_text()
 
 
@@ -235,7 +243,7 @@ def test_divergence_is_recorded_and_the_callers_state_is_kept(tmp_path):
     assert "diverged" in (tmp_path / "report.md").read_text()
 
 
-def test_paper_recipe_stops_early_on_validation_loss(tmp_path, monkeypatch, device):
+def test_paper_recipe_stops_early_on_validation_loss(tmp_path, monkeypatch, device, quick_ending):
     monkeypatch.setattr(training, "STOP_EPOCHS", 2)
     settings = {"width": 16, "layers": 1, "cells": ["1d+1d"], "lr": 1e-9, "batch": 80}
     stopped = ga.train(tmp_path, recipe="paper", device=device, **settings)
@@ -243,7 +251,7 @@ def test_paper_recipe_stops_early_on_validation_loss(tmp_path, monkeypatch, devi
     assert json.loads((tmp_path / "config.json").read_text())["steps"] == 1000
 
 
-def test_two_ranks_match_one_process_through_a_frozen_phase_and_a_resume(tmp_path):
+def test_two_ranks_match_one_process_through_a_frozen_phase_and_a_resume(tmp_path, quick_ending):
     # An odd batch gives the ranks unequal parts. A low rate keeps rounding from growing.
     settings = TINY | {"batch": 33, "steps": 200, "eval_every": 25, "lr": 0.001}
     alone = ga.train(tmp_path / "alone", **settings)
@@ -258,7 +266,7 @@ def test_two_ranks_match_one_process_through_a_frozen_phase_and_a_resume(tmp_pat
     assert saved_step(folder) < 200
     done = run("torch.distributed.run", *launch, *flags, "--out", folder, **loopback)
     pair = ga.load_run(folder)
-    assert "going on from step" in done.stderr
+    assert "resuming" in done.stderr
     assert done.stdout.count("Report:") == 1
     assert pair.result["ranks"] == 2
     assert (pair.embeddings(100) == pair.embeddings()).all()

@@ -33,7 +33,7 @@ def use_the_library():
     options = {"sizes": [8, 16, 32], "repeats": 1, "workers": 1, "rule": {"score_steps": 1}}
     result = sr.measure_rate(sr.Piecewise(space), ["transformer"], **options)
     stored = ga.load_run(FIXTURES / "format-1/addition")
-    stored._intervene([10])
+    stored.patch_helix([10])
     return result["transformer"].failures, ga.fit_helix(stored.embeddings()).r2 > 0
 
 

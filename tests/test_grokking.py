@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from grokadd.analysis.carries import carry_counts
 from grokadd.analysis.grokking import first_step_at, fit_rise, measure_grokking
+from grokadd.tasks.carries import carry_counts
 
 STEPS = np.arange(20, 4001, 20)
 
@@ -56,4 +56,4 @@ def test_carry_patterns_are_those_of_column_arithmetic(operation):
         count = expected.setdefault(", ".join(names) or "none", {"correct": 0, "total": 0})
         count["correct"] += right
         count["total"] += 1
-    assert carry_counts(ids, correct, operation) == expected
+    assert carry_counts(np.column_stack(np.divmod(ids, 1000)), correct, operation) == expected

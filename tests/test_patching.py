@@ -7,13 +7,21 @@ import pytest
 import torch
 
 from grokadd.analysis import patching
+from grokadd.models.config import ModelConfig
 from grokadd.models.engines import TorchEngine
 from grokadd.models.transformer import build_model
-from grokadd.tasks.problems import Task
+from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.tasks.tokens import EQUALS, PAD, VOCABULARY, encode_number
 
-IDS = np.array([1000 * a + b for a in range(10, 40, 7) for b in range(10)])
+TASK = ThreeDigits()
+PROBLEMS = np.array([(a, b) for a in range(10, 40, 7) for b in range(10)])
 ANGLES = 2 * np.pi * np.arange(100) / 10
+
+
+def new_model(width):
+    sizes = {"vocabulary": VOCABULARY, "max_length": 20, "width": width, "layers": 1}
+    return build_model(ModelConfig(**sizes, architecture="paper"))
 
 
 class Oracle:
@@ -22,9 +30,9 @@ class Oracle:
     def __init__(self, model, read):
         self.model, self.read = model, read
 
-    def logits(self, tokens, first, stop):
+    def logits(self, sequences):
         table, wanted = self.model.embedding.weight.detach().numpy(), []
-        for row, start, end in zip(tokens, first, stop, strict=True):
+        for row, start, end in zip(sequences.tokens, sequences.first, sequences.stop, strict=True):
             assert row[start] == EQUALS
             reply = [*encode_number(int(row[1]) + self.read(table[row[start - 1]])), 104, PAD, PAD]
             wanted += reply[: end - start]
@@ -42,7 +50,7 @@ def from_elsewhere(vector):
 def planted():
     """A large helix, and a small code for the digit from which the helix's part is taken out."""
     model, helix = (
-        build_model(128, 1, "paper"),
+        new_model(128),
         [np.arange(100) / 50, *np.sin([ANGLES]), np.cos(ANGLES)],
     )
     basis, code = np.column_stack([np.ones(100), *helix]), np.eye(10)[np.arange(100) % 10]
@@ -57,7 +65,7 @@ def planted():
 def test_a_helix_that_is_used_is_told_from_one_that_is_only_there(read, used, monkeypatch):
 
     monkeypatch.setattr(patching, "open_engine", lambda model, _: nullcontext(Oracle(model, read)))
-    found = patching.intervene(planted(), Task(), IDS, [10])
+    found = patching.intervene(planted(), TASK, PROBLEMS, [10])
     ablation, rotation = found["ablation"], found["rotation"]
     assert (ablation["rank"], ablation["intact"], rotation["problems"]) == (3, 1, 45)
     assert (ablation["helix"]["removed"] < 0.5, ablation["helix"]["kept"] == 1) == (used, used)
@@ -67,15 +75,16 @@ def test_a_helix_that_is_used_is_told_from_one_that_is_only_there(read, used, mo
 
 
 def test_the_fused_engine_reads_patched_rows_and_the_model_is_untouched(device):
-    model = build_model(16, 1, "paper").to(device)
-    before, tokens = model.embedding.weight.clone(), Task().sequences()[IDS]
+    model = new_model(16).to(device)
+    before, tokens = model.embedding.weight.clone(), TASK.encode(PROBLEMS)
     rows = np.random.default_rng(0).standard_normal((100, 16))
-    spared, span = tokens.copy(), (np.full(len(IDS), 4), np.full(len(IDS), 5))
+    spared, span = tokens.tokens.copy(), (np.full(len(PROBLEMS), 4), np.full(len(PROBLEMS), 5))
     spared[:, [1, 3]] += VOCABULARY
-    with patching._bench(model) as bench:
+    with patching.open_bench(model, TASK) as bench:
         bench.marks(tokens, bench.numbers, rows)
-        found = bench.engine.logits(spared, *span)
+        found = bench.engine.logits(Sequences(spared, *span))
     assert torch.equal(model.embedding.weight, before)
     with torch.no_grad():
         model.embedding.weight[:100] = torch.tensor(rows)
-    np.testing.assert_allclose(found, TorchEngine(model).logits(tokens, *span), atol=1e-4)
+    expected = TorchEngine(model).logits(Sequences(tokens.tokens, *span))
+    np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -39,7 +39,7 @@ def test_a_training_run_opens(stored):
     assert ga.fit_helix(run.embeddings(40)).r2 == pytest.approx(run.history[0]["helix_r2"])
 
 
-def test_a_checkpoint_resumes(stored):
+def test_a_checkpoint_resumes(stored, quick_ending):
     expected = ga.load_run(stored / "addition").history
     (stored / "addition/result.json").unlink()
     max((stored / "addition/checkpoints").iterdir()).unlink()
@@ -82,7 +82,9 @@ def test_a_piecewise_target_opens(stored):
 def test_a_study_and_an_approximation_open(stored):
     design = design_for(stored / "study", "depth", {})
     assert design.held == ("depth", "tokens")
-    assert {(plan.steps, plan.recipe.lr) for plan in design.plans().values()} == {(1600, 0.008)}
+    assert {(plan.steps, plan.recipe.lr) for plan in design.plans(design.asked).values()} == {
+        (1600, 0.008)
+    }
     folder = stored / "approximation"
     before = json.loads((folder / "result.json").read_text())["networks"]["constructed"]
     assert (

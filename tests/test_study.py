@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,15 +11,20 @@ from support import call, strict_json
 import grokadd as ga
 from grokadd.analysis.grokking import Grokking, Rise
 from grokadd.config import recipes
-from grokadd.config.settings import resolve
-from grokadd.reports.published import BY_CELL
+from grokadd.config.plan import resolve
+from grokadd.reports.published import BY_CELL, DEPTH
+from grokadd.storage.checkpoints import load_tensors
 from grokadd.studies import design, report, running
-from grokadd.studies.claims import CLAIMS, Claim, judge
-from grokadd.studies.design import ARMS, STUDIES, design_for
+from grokadd.studies.arms import ARMS
+from grokadd.studies.catalogue import STUDIES
+from grokadd.studies.claims import Claim, judge
+from grokadd.studies.design import design_for
+from grokadd.studies.outcomes import PATCHED_PERIODS, read_outcome
 from grokadd.tasks.names import CELLS
-from grokadd.tasks.problems import in_cells, split_problems
+from grokadd.tasks.splits import stacked
+from smoothrate._runkit import resumable
 
-CLAIM = {claim.text: claim for claim in CLAIMS}
+CLAIM = {claim.text: (study, claim) for study in STUDIES.values() for claim in study.claims}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +39,7 @@ CLAIM = {claim.text: claim for claim in CLAIMS}
     ],
 )
 def test_verdicts(margins, verdict):
-    found = judge(Claim("", "", "", lambda runs: runs), margins)
+    found = judge("", Claim("", "", lambda runs: runs), margins)
     assert found["verdict"] == verdict
     if len(known := {m for m in margins if m is not None}) > 1:
         high = stats.ttest_1samp(list(known), 0).confidence_interval().high
@@ -68,31 +74,29 @@ def as_published(arm):
     )
 
 
-@pytest.mark.parametrize("claim", CLAIMS, ids=lambda claim: claim.text)
-def test_each_claim_holds_in_the_papers_world_but_not_in_a_flat_one(claim):
-    story = {arm: as_published(arm) for arm in STUDIES[claim.study]}
-    assert judge(claim, [story] * 3)["verdict"] == "holds"
+@pytest.mark.parametrize(("study", "claim"), CLAIM.values(), ids=CLAIM)
+def test_each_claim_holds_in_the_papers_world_but_not_in_a_flat_one(study, claim):
+    story = {arm: as_published(arm) for arm in study.arms}
+    assert judge(study.name, claim, [story] * 3)["verdict"] == "holds"
     flat = as_published("flat")
     flat.grokking, flat.accuracy = Grokking("", Rise(800, 99), Rise(800, 99)), lambda *_: 1
     flat.step_at = lambda *_: 900
     flat.patching["10"]["ablation"]["helix"]["removed"] = 1
     flat.patching["10"]["rotation"]["helix"]["moved"] = 0
-    assert judge(claim, [dict.fromkeys(story, flat)] * 3)["verdict"] == "fails"
-    assert judge(claim, [story, story, {}])["verdict"] == "undecided"
+    assert judge(study.name, claim, [dict.fromkeys(story, flat)] * 3)["verdict"] == "fails"
+    assert judge(study.name, claim, [story, story, {}])["verdict"] == "undecided"
 
 
 @pytest.mark.parametrize("recipe", ["study", "paper"])
 def test_arms_get_equal_steps(recipe, tmp_path):
-    plans = design_for(tmp_path, "all", {"recipe": recipe, "repeats": 1}).plans()
+    plans = design_for(tmp_path, "all", {"recipe": recipe, "repeats": 1}).plans(tuple(STUDIES))
     steps = {plan.steps for (arm, _), plan in plans.items() if arm != "grokking"}
     assert (len(plans), steps) == (len(ARMS), {resolve({"recipe": recipe}).steps})
 
 
 def test_small_arms_have_the_size_of_2d_2d():
     for arm in (values for name, values in ARMS.items() if name.endswith("small")):
-        assert (
-            len(in_cells(split_problems(0, arm["train_fraction"])["train"], arm["cells"])) == 6480
-        )
+        assert len(stacked(resolve(arm).problems("train"))) == 6480
 
 
 TINY = {"width": 8, "layers": 1, "batch": 16}
@@ -101,11 +105,11 @@ FLAGS = ["--steps", 4, "--repeats", 1, "--workers", 1]
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A tokens study of tiny models, by real workers."""
+    """A tokens study of tiny models, by a real worker."""
     folder = tmp_path_factory.mktemp("study")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(design, "ARMS", {arm: values | TINY for arm, values in ARMS.items()})
-        assert call("grokadd.study", "tokens", *FLAGS, "--workers", 2, "--out", folder) == 0
+        assert call("grokadd.study", "tokens", *FLAGS, "--out", folder) == 0
         yield folder
 
 
@@ -115,23 +119,25 @@ def test_a_study_reports_its_runs(finished):
     with (finished / "runs.csv").open() as file:
         _, row = csv.DictReader(file)
     assert (row["arm"], float(row["r2"])) == ("r2l", run.result["helix"]["r2"])
-    assert run._plan.settings.tokens == "r2l"
+    assert run.settings.tokens == "r2l"
     assert (finished / "tokens.pdf").exists()
 
 
 def test_a_study_keeps_its_recipe_and_trains_only_what_is_missing(
-    finished, tmp_path, monkeypatch, capsys
+    finished, tmp_path, monkeypatch, capsys, caplog
 ):
     folder, asked = shutil.copytree(finished, tmp_path / "copy"), []
 
     def fail(work, jobs, resources):
         asked.extend(jobs)
-        yield from ((job, running.Failure("no")) for job in jobs)
+        yield from ((job, running.Failure("no")) for job in asked)
 
-    monkeypatch.setattr(running, "run_jobs", fail)
+    monkeypatch.setattr(resumable, "run_jobs", fail)
+    monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
     monkeypatch.setitem(recipes.RECIPES, "study", replace(recipes.STUDY, lr=1.0))
     assert call("grokadd.study", "curriculum", *FLAGS, "--out", folder) == 0
-    assert [(f.name, plan.recipe.lr) for f, plan in asked] == [
+    assert "reusing 1 of 3 runs" in caplog.text
+    assert [(work.args[0].name, work.args[1].recipe.lr) for _, work in asked] == [
         (f"{arm}-seed0", recipes.STUDY.lr) for arm in ("frozen", "free")
     ]
     assert "left out: frozen-seed0, free-seed0" in capsys.readouterr().out
@@ -141,19 +147,71 @@ def test_a_study_keeps_its_recipe_and_trains_only_what_is_missing(
 
 
 def test_every_table_and_figure_builds(finished, tmp_path, monkeypatch):
-    whole = design_for(tmp_path, "all", {"repeats": 1})
-    (tmp_path / "runs").mkdir()
-    for arm in ARMS:
-        whole.run_folder(arm, 0).symlink_to(finished / "runs/64x4-seed0")
+    whole, source = design_for(tmp_path, "all", {"repeats": 1}), finished / "runs/64x4-seed0"
+    shutil.copytree(source, whole.run_folder("64x4", 0))
+    for arm in ARMS.keys() - {"64x4"}:
+        whole.run_folder(arm, 0).symlink_to(whole.run_folder("64x4", 0))
+    running.StudyFolder(whole, on_cluster=False).patch_helices()
+    outcome = read_outcome(whole.run_folder("64x4", 0))
+    assert outcome.patching["10"]["ablation"]["rank"] == 3
+    monkeypatch.setattr(report, "read_outcome", lambda folder: outcome)
     monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
     printed = report.write_report(whole)
     assert all(text in printed for text in (*CLAIM, *CELLS, "(95.63)", "(0.372)", "(strong)"))
 
 
-def test_a_cluster_worker_sends_its_run_back(finished, tmp_path):
-    plan = ga.load_run(finished / "runs/r2l-seed0")._plan
-    files = running._train(False, (tmp_path / "unseen", plan), "cpu")
-    assert not list(tmp_path.iterdir())
+def marked(number):
+    """A run whose every accuracy is `number` percent, and whose every helix figure is `number`."""
+    fractions = dict.fromkeys(("variance", "removed", "kept", "moved", "unchanged"), number / 100)
+    spaces = dict.fromkeys(("helix", "principal", "random"), fractions) | {"intact": number / 100}
+    return SimpleNamespace(
+        cells=(),
+        accuracy=lambda *cells: number / 100,
+        test={"mse": number},
+        helix={"r2": number, "r2_paper": number, "importance": [number]},
+        curves={"train": [number / 100]},
+        grokking=SimpleNamespace(kind="gradual", test=Rise(number, 1), delay=number),
+        sharpness=number,
+        training_set=(number, number),
+        patching=dict.fromkeys(PATCHED_PERIODS, {"ablation": spaces, "rotation": spaces}),  # noqa: RUF024
+        run=SimpleNamespace(plan=SimpleNamespace(epoch_steps=1)),
+    )
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_each_figure_in_a_table_comes_from_the_arm_that_its_label_names(study):
+    numbers = {arm: number for number, arm in enumerate(ARMS, 11)}
+    arm_of = {arm: arm for arm in ARMS} | {"at once": "64x4", "L2R": "64x4", "R2L": "r2l"}
+    arm_of |= {size: "{}x{}".format(*size) for size in DEPTH}
+    seen = set()
+    for header, rows in study.tables({arm: [marked(numbers[arm])] for arm in ARMS}, study.arms):
+        for row in rows:
+            for column, cell in zip(header[1:], row[1:], strict=True):
+                if column not in ("periods", "subspace", "learning"):
+                    seen.add(arm := arm_of[column if header[0] == "test, %" else row[0]])
+                    assert float(str(cell).split()[0]) == numbers[arm], (row[0], column)
+    assert seen == set(study.arms)
+
+
+def test_an_edited_config_is_refused_and_a_truncated_model_is_restored(
+    finished, tmp_path, monkeypatch, capsys
+):
+    folder = shutil.copytree(finished, tmp_path / "copy")
+    model = folder / "runs/r2l-seed0/model.safetensors"
+    model.write_bytes(model.read_bytes()[:100])
+    monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
+    assert call("grokadd.study", "tokens", *FLAGS, "--out", folder) == 0
+    assert (folder / "runs.csv").read_text() == (finished / "runs.csv").read_text()
+    assert load_tensors(model)[0]["head.bias"].shape == (105,)
+    for config in folder.rglob("config.json"):  # the study's, and then each run's too
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"dropout": 0.5}))
+        assert call("grokadd.study", "grokking", *FLAGS, "--dropout", 0.5, "--out", folder) == 2
+        assert "dropout" in capsys.readouterr().err
+
+
+def test_a_cluster_worker_sends_its_run_back(finished, tmp_path, quick_ending):
+    plan = ga.load_run(finished / "runs/r2l-seed0").plan
+    files = running.train_and_send(plan, "cpu")
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     assert ga.load_run(tmp_path).history[-1]["loss"] == pytest.approx(

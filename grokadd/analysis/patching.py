@@ -16,36 +16,39 @@ import numpy as np
 import torch
 
 from grokadd.analysis.helix_fit import Floats, helix_basis, helix_directions, orthonormal_span
-from grokadd.analysis.scoring import Marks, mark_sequences
+from grokadd.analysis.scoring import mark_sequences
 from grokadd.models.engines import Engine, open_engine
-from grokadd.models.transformer import Transformer
-from grokadd.tasks.problems import Ids, Task, Tokens
-from grokadd.tasks.tokens import EQUALS, NUMBER_TOKENS, VOCABULARY
+from grokadd.models.model import Model
+from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.task import Marks, Problems, Task, sorting_order
 from smoothrate._runkit.threads import thread_budget
 
 PROBLEMS, CONTROLS = 2000, 5
 
 
-class _Bench:
-    """A copy of the model whose table has a spare row for each number, after the vocabulary."""
+class Bench:
+    """A copy of the model with its table twice over: token t has a spare row, t + vocabulary."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, task: Task) -> None:
         self.engine, self._table = engine, engine.model.embedding.weight.detach()
-        self.numbers = self._table[:NUMBER_TOKENS].double().cpu().numpy()
+        self._rows = torch.tensor(list(task.number_tokens))
+        self._spare_rows = self._rows + task.vocabulary
+        self.numbers = engine.model.number_embeddings(task.number_tokens).double().numpy()
 
-    def marks(self, tokens: Tokens, numbers: Floats, spare: Floats | None = None) -> Marks:
-        self._table[:NUMBER_TOKENS] = torch.from_numpy(numbers)
-        self._table[VOCABULARY:] = torch.from_numpy(numbers if spare is None else spare)
-        return mark_sequences(self.engine, tokens)
+    def marks(self, sequences: Sequences, numbers: Floats, spare: Floats | None = None) -> Marks:
+        """Score the model with these number embeddings, and with these in their spare rows."""
+        spare = numbers if spare is None else spare
+        self._table[self._rows] = torch.from_numpy(numbers).to(self._table)
+        self._table[self._spare_rows] = torch.from_numpy(spare).to(self._table)
+        return mark_sequences(self.engine, sequences)
 
 
 @contextmanager
-def _bench(model: Transformer) -> Iterator[_Bench]:
+def open_bench(model: Model, task: Task) -> Iterator[Bench]:
     model = copy.deepcopy(model).eval()
-    table = model.embedding.weight.detach()
-    model.embedding.weight = torch.nn.Parameter(torch.cat([table, table[:NUMBER_TOKENS]]))
+    model.embedding.weight = torch.nn.Parameter(model.embedding.weight.detach().repeat(2, 1))
     with open_engine(model, thread_budget()) as engine:
-        yield _Bench(engine)
+        yield Bench(engine, task)
 
 
 def _random_frame(rng: np.random.Generator, width: int) -> Floats:
@@ -53,7 +56,7 @@ def _random_frame(rng: np.random.Generator, width: int) -> Floats:
     return frame * np.sign(triangle.diagonal())
 
 
-def _ablate(bench: _Bench, tokens: Tokens, periods: Sequence[float]) -> dict[str, Any]:
+def _ablate(bench: Bench, tokens: Sequences, periods: Sequence[float]) -> dict[str, Any]:
     mean, rng = bench.numbers.mean(axis=0), np.random.default_rng(0)
     centred = bench.numbers - mean
     helix = orthonormal_span(helix_directions(bench.numbers, periods).T)
@@ -74,18 +77,21 @@ def _ablate(bench: _Bench, tokens: Tokens, periods: Sequence[float]) -> dict[str
     return found
 
 
-def _rotate(bench: _Bench, task: Task, ids: Ids, periods: Sequence[float]) -> dict[str, Any]:
+def _rotate(
+    bench: Bench, task: Task, problems: Problems, periods: Sequence[float]
+) -> dict[str, Any]:
     """Over the problems that the model gets right both for b and for b + 1."""
-    ids = ids[ids % 10 != 9]  # so that b + 1 differs in its last token alone
-    same, next_ = task.sequences()[ids], task.sequences()[ids + 1]
+    problems = problems[problems[:, 1] % 10 != 9]  # so that b + 1 differs in one token alone
+    both = task.encode(np.concatenate([problems, problems + np.array([0, 1])]))
+    same, next_ = both[: len(problems)], both[len(problems) :]
     known = bench.marks(same, bench.numbers) & bench.marks(next_, bench.numbers)
-    known &= (same != next_).sum(axis=1) > 1  # not 0 × b, whose answer cannot move
+    known &= (same.tokens != next_.tokens).sum(axis=1) > 1  # not 0 × b, whose answer cannot move
     if not known.any():
         return {"problems": 0}
     same, next_ = same[known], next_[known]
-    rows, last = np.arange(len(same)), (same == EQUALS).argmax(axis=1) - 1
-    same[rows, last] = next_[rows, last] = same[rows, last] + VOCABULARY
-    steps = np.diff(helix_basis(NUMBER_TOKENS + 1, periods), axis=0)[:, 1:]
+    units = np.arange(len(same)), (same.tokens != next_.tokens).argmax(axis=1)  # b's last token
+    same.tokens[units] = next_.tokens[units] = same.tokens[units] + task.vocabulary
+    steps = np.diff(helix_basis(len(bench.numbers) + 1, periods), axis=0)[:, 1:]
     move, rng = steps @ helix_directions(bench.numbers, periods)[1:], np.random.default_rng(0)
     turned = [move @ _random_frame(rng, move.shape[1]) for _ in range(CONTROLS)]
     found: dict[str, Any] = {"problems": len(same)}
@@ -97,13 +103,16 @@ def _rotate(bench: _Bench, task: Task, ids: Ids, periods: Sequence[float]) -> di
     return found
 
 
-def intervene(model: Transformer, task: Task, ids: Ids, periods: Sequence[float]) -> dict[str, Any]:
-    """Both experiments, on up to `PROBLEMS` of `ids`. The model is left as it was."""
-    ids = np.sort(np.random.default_rng(0).permutation(ids)[:PROBLEMS])
-    with _bench(model) as bench:
+def intervene(
+    model: Model, task: Task, problems: Problems, periods: Sequence[float]
+) -> dict[str, Any]:
+    """Both experiments, on up to `PROBLEMS` of `problems`. The model is left as it was."""
+    problems = problems[np.random.default_rng(0).permutation(len(problems))[:PROBLEMS]]
+    problems = problems[sorting_order(problems)]
+    with open_bench(model, task) as bench:
         return {
             "periods": list(periods),
-            "problems": len(ids),
-            "ablation": _ablate(bench, task.sequences()[ids], periods),
-            "rotation": _rotate(bench, task, ids, periods),
+            "problems": len(problems),
+            "ablation": _ablate(bench, task.encode(problems), periods),
+            "rotation": _rotate(bench, task, problems, periods),
         }

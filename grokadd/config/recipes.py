@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from grokadd.tasks.names import ARCHITECTURES, CELLS, OPTIMIZERS
+from grokadd.models.config import ARCHITECTURES
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 
 MAX_STEPS, MAX_BATCH = 10**8, 16_384
+DEFAULT_LR = {"adamw": 1e-3, "muon": 0.02}  # torch's for AdamW, and its authors' for Muon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,20 +20,22 @@ class Recipe:
     early_stop: bool = False
     optimizer: str
     lr: float
+    # With the optimiser that is not the recipe's own. None, in early folders, means `lr`.
+    other_optimizer_lr: float | None = None
     weight_decay: float
-    embedding_rate: float = 1.0  # beside Muon, AdamW's rates as multiples of `lr`
+    embedding_rate: float = 1.0  # beside Muon, AdamW's learning rates as multiples of `lr`
     head_rate: float = 1.0
     momentum: float = 0.95
     beta2: float = 0.999
     clip: float = 0.0
     warmup: int = 0
-    decay_share: float = 0.0  # the last share of the steps, over which the rate falls to zero
-    cell_weights: tuple[float, ...] | None = None  # in the order of CELLS; None: shuffled epochs
+    decay_share: float = 0.0  # the last fraction of the steps, over which `lr` falls to zero
+    cell_weights: tuple[float, ...] | None = None  # one for each group; None: shuffled epochs
     group: int = 1  # problems of a batch that share their first operand, and so its activations
 
     def __post_init__(self) -> None:
         check_choice("architecture", self.architecture, ARCHITECTURES)
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("optimizer", self.optimizer, DEFAULT_LR)
         check_integer("batch", self.batch, 1, MAX_BATCH)
         if self.steps is not None:
             check_integer("steps", self.steps, 1, MAX_STEPS)
@@ -46,12 +49,12 @@ class Recipe:
             check_real(name, getattr(self, name), 0, 0.9999)
         check_real("decay_share", self.decay_share, 0, 1)
         if (weights := self.cell_weights) is not None:
-            if not isinstance(weights, tuple) or len(weights) != len(CELLS):
-                raise InputError(f"cell_weights is {weights!r}; give one for each of the 9 cells")
+            if not isinstance(weights, tuple):
+                raise InputError(f"cell_weights is {weights!r}; give one for each cell")
             for weight in weights:
                 check_real("a cell weight", weight, 0, strict=True)
 
-    def rate_at(self, step: int, steps: int) -> float:
+    def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of update `step`, counted from 0, out of `steps`."""
         rise = (step + 1) / self.warmup if self.warmup else 1.0
         fall = (steps - step) / (self.decay_share * steps) if self.decay_share else 1.0
@@ -68,6 +71,7 @@ PAPER = Recipe(
     early_stop=True,
     optimizer="adamw",
     lr=1e-4,
+    other_optimizer_lr=DEFAULT_LR["muon"],
     weight_decay=0.01,
     clip=1.0,
 )
@@ -81,6 +85,7 @@ FAST = Recipe(
     steps=1400,
     optimizer="muon",
     lr=0.02,
+    other_optimizer_lr=DEFAULT_LR["adamw"],
     weight_decay=0.05,
     embedding_rate=4.0,
     head_rate=0.4,
@@ -108,7 +113,7 @@ STUDY = replace(
     steps=1600,
 )
 
-# For a small training set. The rate is constant, so that no schedule can cause a late rise.
+# For a small training set. The learning rate is constant, so no schedule can cause a late rise.
 GROKKING = replace(
     STUDY, batch=128, steps=6000, lr=0.004, embedding_rate=40.0, weight_decay=0.1, decay_share=0.0
 )

@@ -1,29 +1,133 @@
-"""What a run will cost, for `--dry-run`."""
+"""What a run will cost, for `--dry-run`: a little of each stage is timed, and scaled up."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from grokadd.config.settings import Plan
+from grokadd.analysis.scoring import mark
+from grokadd.config.plan import RunPlan
 from grokadd.models.engines import open_engine
+from grokadd.models.transformer import build_model
+from grokadd.storage.files import read_checkpoint
+from grokadd.tasks.splits import only, stacked
+from grokadd.tasks.task import Problems, sorting_order
 from grokadd.training.ranks import Ranks
-from grokadd.training.trainer import Trainer, model_for
+from grokadd.training.trainer import BLOCK, Trainer
+from smoothrate._runkit.device import resolve_device
+from smoothrate._runkit.dry_run import Forecast, describe
+from smoothrate._runkit.folder import RESULT, Stopwatch
 
+REPORT_SECONDS = 3.0  # the helix fit and the figures, whatever the model
 _LIBRARIES = 600 * 2**20  # bytes that torch, numba and the problems take
-_SCORING_COST = 40_000  # the final test costs about as much as training on this many problems
+_SAVED_BYTES_A_SECOND = 1e8
+_TIMED_PROBLEMS = 512
+_DECODING_PASSES = 3  # one for each token of a usual reply
 
 
-def estimate_cost(plan: Plan, device: str, threads: int) -> tuple[float, float]:
-    """Seconds, from timing a few real steps, and bytes, from counting."""
-    settings, batch = plan.settings, plan.recipe.batch
-    model = model_for(plan).to(device)
+@dataclass(frozen=True)
+class Cost:
+    set_up: float  # seconds that a process spends once: loading kernels, and listing the problems
+    seconds: float  # training, evaluations, the final test and the report
+    memory: float  # bytes
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _step_seconds(trainer: Trainer, budget: float) -> float:
+    clock, steps = Stopwatch(), 0
+    while clock.seconds < budget and steps < trainer.plan.steps:
+        trainer.progress.step = 0
+        trainer.train_block(limit=min(BLOCK, steps + 1)).item()
+        steps += trainer.progress.step
+    return clock.seconds / steps
+
+
+def _sample(problems: Problems) -> Problems:
+    """Neighbours, so that they share as many prefixes as they will in the whole."""
+    middle = max(0, len(problems) - _TIMED_PROBLEMS) // 2
+    return problems[sorting_order(problems)[middle : middle + _TIMED_PROBLEMS]]
+
+
+def _likely_to_learn(plan: RunPlan) -> bool:
+    """A guess. Wrong test answers must be decoded, which takes several passes each."""
+    settings = plan.settings
+    trained_widely = plan.task.groups[-1] in settings.cells and settings.train_fraction > 0.05
+    large = settings.width * settings.layers >= 128 and plan.steps * plan.recipe.batch >= 200_000
+    return trained_widely and large and settings.operation != "mul"
+
+
+def _scoring_seconds(trainer: Trainer, evaluations: int) -> float:
+    plan, engine = trainer.plan, trainer.engine
+
+    def marking(problems: Problems) -> float:
+        sample = _sample(problems)
+        return _seconds(partial(mark, engine, plan.task, sample)) * len(problems) / len(sample)
+
+    probes = stacked(trainer.probes["test"])
+    every = len(probes) // _TIMED_PROBLEMS + 1
+    probed = sum(len(rows) for split in trainer.probes.values() for rows in split.values())
+    mark(engine, plan.task, probes[::every])  # grows the scratch memory
+    evaluation = marking(probes[::every]) * probed / len(probes[::every])
+    if plan.recipe.early_stop:
+        evaluation += marking(stacked(only(trainer.splits["validation"], plan.settings.cells)))
+    test = stacked(trainer.splits["test"])
+    passes = 1 if _likely_to_learn(plan) else 1 + _DECODING_PASSES
+    return evaluations * evaluation + passes * marking(test)
+
+
+def estimate_cost(
+    plan: RunPlan, folder: Path, device: str, threads: int, budget: float = 1.0
+) -> Cost:
+    """What is left to do in `folder`. Steps are timed for about `budget` seconds."""
+    from numba.core.event import install_timer
+
+    checkpoint = read_checkpoint(folder, plan)
+    steps = plan.steps - (checkpoint.progress.step if checkpoint else 0)
+    evaluations = -(-steps // plan.eval_every)
+    clock, compiling = Stopwatch(), list[float]()
+    model = build_model(plan.model_config, plan.weights_seed).to(device)
     with open_engine(model, threads) as engine:
-        trainer = Trainer(plan, engine, Ranks(torch.device(device)))
-        trainer.train_block(limit=2).item()  # compiles, and grows the scratch memory
-        trainer.progress.step, start = 0, time.perf_counter()
-        trainer.train_block(limit=3).item()
-        step_seconds = (time.perf_counter() - start) / trainer.progress.step
+        with install_timer("numba:compile", compiling.append):
+            trainer = Trainer(plan, engine, Ranks(torch.device(device)))
+            trainer.train_block(limit=1).item()
+        set_up = clock.seconds - (sum(compiling) if _kernels_are_cached() else 0.0)
+        seconds = steps * _step_seconds(trainer, budget) + _scoring_seconds(trainer, evaluations)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    seconds += evaluations * 12 * parameters / _SAVED_BYTES_A_SECOND + REPORT_SECONDS
+    batch, settings = plan.recipe.batch, plan.settings
     at_once = batch if device == "cuda" else min(batch, 128 * threads)
     floats = parameters * (6 + batch / 128) + at_once * 10 * 60 * settings.width * settings.layers
-    return step_seconds * (plan.steps + _SCORING_COST / batch), _LIBRARIES + 4 * floats
+    return Cost(set_up, seconds, _LIBRARIES + 4 * floats)
+
+
+def describe_run(plan: RunPlan, folder: Path, device: str, threads: int, start_up: float) -> str:
+    """`start_up` is the seconds that this process took to load, which the run will take too."""
+    device = resolve_device(device)
+    if (folder / RESULT).exists():
+        jobs, cost = "none, since the run has finished", Cost(0.0, REPORT_SECONDS, _LIBRARIES)
+    else:
+        jobs = f"1 training run of up to {plan.steps:,} steps on {device}"
+        cost = estimate_cost(plan, folder, device, threads)
+    forecast = Forecast(
+        config=plan.to_config(),
+        jobs=jobs,
+        seconds=[cost.seconds],
+        memory=cost.memory,
+        notes=[plan.lr_note] if plan.lr_note else [],
+    )
+    return describe([forecast], overhead=start_up + cost.set_up)
+
+
+def _kernels_are_cached() -> bool:
+    """If so, what the dry run has just compiled will not be compiled again."""
+    from grokadd.models.fused import kernels
+
+    return kernels.norm.stats.cache_path is not None  # type: ignore[attr-defined]

@@ -1,12 +1,12 @@
 """One training run in a folder: start or resume it, keep it safe, and write what it found."""
 
-import json
 import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,30 +15,44 @@ import torch
 
 from grokadd.analysis.helix_fit import fit_helix
 from grokadd.analysis.scoring import score
-from grokadd.config.settings import Plan, plan_for
+from grokadd.config.plan import RunPlan, plan_for
+from grokadd.config.settings import Settings
 from grokadd.models.engines import open_engine
+from grokadd.models.transformer import build_model
 from grokadd.reports.run import write_report
 from grokadd.reports.tensorboard_log import check_tensorboard, tensorboard_log
-from grokadd.storage.checkpoints import latest_checkpoint, save_checkpoint, save_tensors
-from grokadd.storage.run import EMBEDDINGS, METRICS, MODEL, WRONG, Run, load_run
+from grokadd.storage.checkpoints import save_checkpoint, save_tensors
+from grokadd.storage.files import (
+    EMBEDDINGS,
+    MODEL,
+    WRONG,
+    read_checkpoint,
+    restore_damaged,
+    write_history,
+)
+from grokadd.storage.records import Evaluation
+from grokadd.storage.run import Run, load_run
+from grokadd.tasks.splits import stacked
 from grokadd.training.ranks import join_ranks
-from grokadd.training.trainer import Trainer, model_for
+from grokadd.training.trainer import Trainer
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim
 from smoothrate._runkit.presentation import progress_bar, write_csv
 from smoothrate._runkit.provenance import environment
+from smoothrate._runkit.settings import documented
 from smoothrate._runkit.signals import DeferredSignals
-from smoothrate._runkit.storage import write_atomic, write_json
+from smoothrate._runkit.storage import write_json
 from smoothrate._runkit.threads import thread_budget
 
 _log = logging.getLogger(__name__)
 SAVE_SECONDS = 60
 MAX_THREADS = 1024
 
-Callback = Callable[[dict[str, Any]], object]
+Callback = Callable[[Evaluation], object]
 
 
+@documented(Settings)
 def train(
     out: str | PathLike[str] = "runs/addition",
     *,
@@ -50,15 +64,32 @@ def train(
     tensorboard: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train in the folder `out`, or go on where that folder stopped.
+    """Train a model and write its report, as `python -m grokadd.run` does.
 
-    `settings` are the flags of `python -m grokadd.run`, as keywords. `on_eval` gets each new row
-    of the history, once it is saved.
+    Arguments:
+        out: The run folder. An interrupted run in it is resumed, and a finished one is reused.
+        on_eval: Called with each new row of the history, once that row is saved.
+        config: Another run's `config.json` to repeat. Settings given here override it.
+        device: "auto", "cpu" or "cuda".
+        threads: CPU threads; by default all cores.
+        progress: Whether to show a progress bar.
+        tensorboard: Whether to log each evaluation for TensorBoard too, in the run folder.
+
+    Returns:
+        The finished `Run`.
     """
     if on_eval is not None and not callable(on_eval):
         raise InputError(f"on_eval is {on_eval!r}; give a function of one row")
     folder, source = as_path("out", out), None if config is None else as_path("config", config)
-    run_in_folder(folder, settings, source, device, threads, on_eval, progress, tensorboard)
+    run_in_folder(
+        folder,
+        partial(plan_for, folder, settings, source),
+        device=device,
+        threads=threads,
+        on_eval=on_eval,
+        progress=progress,
+        tensorboard=tensorboard,
+    )
     return load_run(folder)
 
 
@@ -70,15 +101,19 @@ def checked_threads(threads: int | None) -> int:
 
 def run_in_folder(
     folder: Path,
-    settings: dict[str, Any],
-    config: Path | None,
+    choose_plan: Callable[[], RunPlan],
+    *,
     device: str,
-    threads: int | None,
-    on_eval: Callback | None,
-    progress: bool,
+    threads: int | None = None,
+    on_eval: Callback | None = None,
+    progress: bool = False,
     tensorboard: bool = False,
 ) -> bool:
-    """Returns whether this process is the leader, who holds the results."""
+    """Train whatever the folder lacks, and write its report.
+
+    `choose_plan` checks the plan against the folder, and writes nothing. Returns whether this
+    process is the leader, who holds the results.
+    """
     threads = checked_threads(threads)
     check_flag("tensorboard", tensorboard)
     if tensorboard:
@@ -86,24 +121,33 @@ def run_in_folder(
     with ExitStack() as stack:
         ranks = stack.enter_context(join_ranks(resolve_device(device)))
 
-        def open_folder() -> tuple[Plan, bool]:
-            plan = plan_for(folder, settings, config)  # refuse before anything is written
+        def open_folder() -> tuple[RunPlan, bool]:
+            plan = choose_plan()  # refuse before anything is written
             if plan.recipe.batch < ranks.count:
                 raise InputError(f"batch is {plan.recipe.batch}; give one problem a rank or more")
             stack.enter_context(claim(folder))
-            plan = plan_for(folder, settings, config)  # another process may have come between
+            plan = choose_plan()  # another process may have come between
             if not (folder / CONFIG).exists():
                 write_json(folder / CONFIG, plan.to_config())
-            return plan, (folder / RESULT).exists()
+            if finished := (folder / RESULT).exists():
+                restore_damaged(folder, plan)
+                _log.warning("note: reusing the finished run stored in %s", folder)
+            elif progress and plan.lr_note:
+                _log.warning("note: %s", plan.lr_note)
+            return plan, finished
 
         plan, finished = ranks.from_leader(open_folder)
         if not finished:
-            with open_engine(model_for(plan).to(ranks.device), threads) as engine:
+            checkpoint = ranks.from_leader(lambda: read_checkpoint(folder, plan))
+            model = build_model(plan.model_config, plan.weights_seed).to(ranks.device)
+            with open_engine(model, threads) as engine:
                 trainer = Trainer(plan, engine, ranks)
-                if checkpoint := ranks.from_leader(lambda: latest_checkpoint(folder)):
+                if checkpoint:
                     trainer.restore(checkpoint)
                     if ranks.leads:
-                        _log.info("going on from step %d", trainer.progress.step)
+                        _log.warning(
+                            "note: resuming %s from step %d", folder, trainer.progress.step
+                        )
                 clock = Stopwatch(trainer.progress.seconds)
                 listeners = [] if on_eval is None else [on_eval]
                 if tensorboard and ranks.leads:
@@ -151,24 +195,20 @@ def _train(
 
 def _save(trainer: Trainer, folder: Path) -> None:
     save_checkpoint(folder, trainer.checkpoint())
-    _write_metrics(trainer, folder)
-
-
-def _write_metrics(trainer: Trainer, folder: Path) -> None:
-    lines = (json.dumps(row, allow_nan=False) + "\n" for row in trainer.progress.history)
-    write_atomic(folder / METRICS, "".join(lines))
+    write_history(folder, trainer.progress.history)
 
 
 def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: int) -> None:
     """`result.json` comes last: it marks the folder as finished."""
     progress, ranks = trainer.progress, trainer.ranks
-    _write_metrics(trainer, folder)
+    write_history(folder, trainer.progress.history)
     save_tensors(folder / MODEL, dict(trainer.model.state_dict()))
     save_tensors(folder / EMBEDDINGS, trainer.embeddings)
     test = helix = None
     if progress.ending != "diverged":
-        test = score(trainer.engine, trainer.task, trainer.splits["test"], trainer.splits["train"])
-        write_csv(folder / WRONG, ["a", "b", "answer", "reply"], test.pop("wrong"))
+        task, trained = trainer.task, stacked(trainer.splits["train"])
+        test, wrong = score(trainer.engine, task, trainer.splits["test"], trained)
+        write_csv(folder / WRONG, [*task.operand_names, "answer", "reply"], wrong)
         if (embedding := trainer.embeddings[str(progress.step)]).diff(dim=0).any():
             helix = asdict(fit_helix(embedding))
     result = {
@@ -178,6 +218,7 @@ def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: in
         "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
         "test": test,
         "helix": helix,
+        "produced_by": trainer.plan.stamp(),
         **environment(),
         "device": ranks.device.type,
         "ranks": ranks.count,

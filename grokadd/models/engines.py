@@ -1,6 +1,6 @@
 """The two ways to run a model: fused kernels on a CPU, and plain torch on any device."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -8,45 +8,52 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
+from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.problems import Ids, Task, Tokens, span_mask
+from grokadd.tasks.sequences import Sequences
 from smoothrate._runkit.threads import limit_threads, training_team
 
 _SCORING_BATCH = 4096
+_UNSCORED = -100
 
 
 class Engine(Protocol):
-    model: Transformer
+    @property
+    def model(self) -> Model: ...
 
-    def batches(self, task: Task, ids: Ids) -> Any:
-        """Token batches for a (steps, batch) block of problems, where the engine computes."""
+    def batches(self, steps: Sequence[Sequences]) -> Sequence[Any]:
+        """The sequences of the next few steps, all of one shape, as `summed_loss` takes them."""
 
-    def summed_loss(self, tokens: Any, answer_only: bool, seed: int, offset: int = 0) -> Tensor:
+    def summed_loss(self, batch: Any, seed: int, offset: int = 0) -> Tensor:
         """The training loss of one batch, which starts at `offset` in the global batch."""
 
-    def logits(self, tokens: Tokens, first: Ids, stop: Ids) -> NDArray[np.float32]:
-        """Logits at positions first..stop − 1 of each sequence, stacked; without dropout."""
+    def logits(self, sequences: Sequences) -> NDArray[np.float32]:
+        """Logits at the scored positions of each sequence, stacked; without dropout."""
 
     def each(self, work: Callable[[Any], object], items: Iterable[Any]) -> list[object]:
         """Do independent pieces of work, in parallel if that helps."""
 
 
 class TorchEngine:
-    """All problems stay on the device, and no step reads anything back from it."""
+    """Calls the model's `forward`. No step reads anything back from the device."""
 
-    def __init__(self, model: Transformer) -> None:
-        self.model, self.device = model, model.head.weight.device
+    def __init__(self, model: Model) -> None:
+        self.model, self.device = model, model.device
         self._on_gpu = self.device.type == "cuda"
         self._mixed = self._on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._tables: dict[Task, Tensor] = {}
 
-    def batches(self, task: Task, ids: Ids) -> Tensor:
-        if task not in self._tables:
-            self._tables[task] = torch.from_numpy(task.sequences()).to(self.device)
-        return self._tables[task][torch.from_numpy(ids).to(self.device)].long()
+    def batches(self, steps: Sequence[Sequences]) -> Sequence[Tensor]:
+        """Inputs and targets, (2, batch, length − 1) for each step, sent over in one transfer."""
+        pairs = [
+            (step.tokens[:, :-1], np.where(step.scored_mask(), step.tokens[:, 1:], _UNSCORED))
+            for step in steps
+        ]
+        return torch.from_numpy(np.array(pairs)).to(self.device).long().unbind()
 
-    def summed_loss(self, tokens: Tensor, answer_only: bool, seed: int, offset: int = 0) -> Tensor:
+    def summed_loss(self, batch: Tensor, seed: int, offset: int = 0) -> Tensor:
+        inputs, targets = batch
         generator = torch.default_generator
         if self._on_gpu:
             generator = torch.cuda.default_generators[self.device.index]
@@ -54,15 +61,18 @@ class TorchEngine:
         generator.manual_seed(seed + offset)
         try:
             with torch.autocast("cuda", torch.bfloat16, enabled=self._mixed):
-                return self.model.train().summed_loss(tokens, answer_only)
+                logits = self.model.train()(inputs).flatten(0, 1)
+                return functional.cross_entropy(
+                    logits, targets.flatten(), ignore_index=_UNSCORED, reduction="sum"
+                )
         finally:
             generator.set_state(callers_state)
 
     @torch.no_grad()
-    def logits(self, tokens: Tokens, first: Ids, stop: Ids) -> NDArray[np.float32]:
-        length = int(stop.max())
-        inputs = torch.from_numpy(tokens[:, :length]).to(self.device).long()
-        wanted = torch.from_numpy(span_mask(first, stop, length)).to(self.device)
+    def logits(self, sequences: Sequences) -> NDArray[np.float32]:
+        length = int(sequences.stop.max())
+        inputs = torch.from_numpy(sequences.tokens[:, :length]).to(self.device).long()
+        wanted = torch.from_numpy(sequences.scored_mask()[:, :length]).to(self.device)
         pairs = zip(inputs.split(_SCORING_BATCH), wanted.split(_SCORING_BATCH), strict=True)
         return torch.cat([self.model.eval()(part)[mask] for part, mask in pairs]).cpu().numpy()
 
@@ -71,13 +81,15 @@ class TorchEngine:
 
 
 @contextmanager
-def open_engine(model: Transformer, threads: int) -> Iterator[Engine]:
-    """The fastest engine for the device that the model is on."""
-    if model.head.weight.is_cpu:
-        from grokadd.models.fused.engine import FusedEngine
+def open_engine(model: Model, threads: int) -> Iterator[Engine]:
+    """The fastest engine for this model, on the device that it is on."""
+    # The fused engine never calls `forward`, so it must not stand in for a subclass's.
+    if type(model) is Transformer and model.device.type == "cpu":
+        from grokadd.models.fused.engine import FusedEngine, can_fuse  # numba is slow to load
 
-        with training_team(threads) as team:
-            yield FusedEngine(model, team)
-    else:
-        with limit_threads(threads):
-            yield TorchEngine(model)
+        if can_fuse(model):
+            with training_team(threads) as team:
+                yield FusedEngine(model, team)
+            return
+    with limit_threads(threads):
+        yield TorchEngine(model)

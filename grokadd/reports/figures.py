@@ -13,7 +13,7 @@ from grokadd.analysis.helix_fit import (
     line_coordinates,
 )
 from grokadd.analysis.spectra import Floats
-from grokadd.tasks.names import CELLS
+from grokadd.storage.records import Evaluation
 from smoothrate._runkit.presentation import COLOURS, MARKERS, new_figure
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _LABELLED_PEAKS, _LABEL_WIDTH = 3, 0.09  # the width is in units of frequency
 
 
 def accuracy_figure(
-    history: list[dict[str, Any]],
+    history: list[Evaluation],
     phase_change: int,
     title: str,
     embeddings: Sequence[ArrayLike] = (),
@@ -35,15 +35,15 @@ def accuracy_figure(
     figure = new_figure(7, 5)
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     steps = [row["step"] for row in history]
-    for index, cell in enumerate(CELLS):
+    for index, cell in enumerate(history[0]["test"]["cells"]):
         counts = [row["test"]["cells"][cell] for row in history]
         first, second = divmod(index, 3)
         above.plot(
             steps,
             [100 * count["correct"] / count["total"] for count in counts],
-            color=COLOURS[first],
+            color=COLOURS[first % len(COLOURS)],
             linestyle=(":", "--", "-")[second],
-            marker=MARKERS[first],
+            marker=MARKERS[first % len(MARKERS)],
             markersize=3.5,
             markevery=max(1, len(steps) // 20),
             label=cell,

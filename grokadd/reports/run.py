@@ -2,14 +2,19 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import cast
 
 from grokadd.analysis.grokking import Collapse, measure_grokking
 from grokadd.analysis.helix_fit import fit_helix
+from grokadd.analysis.scoring import Scores
 from grokadd.reports.figures import accuracy_figure
 from grokadd.reports.helix import HelixRecord, helix_summary, verdict_figure, verdict_sentence
 from grokadd.reports.published import DEPTH
-from grokadd.storage.run import WRONG, Run, learning_curves
+from grokadd.storage.files import WRONG
+from grokadd.storage.records import RunResult
+from grokadd.storage.run import Run, learning_curves
+from grokadd.tasks.task import Count
+from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.training.trainer import PROBES
 from smoothrate._runkit.folder import REPORT
 from smoothrate._runkit.presentation import duration, save_figure, table, write_csv
@@ -17,6 +22,7 @@ from smoothrate._runkit.storage import write_atomic
 
 _ACCURACY_COLUMNS = ("correct", "accuracy", "95% interval")
 _Z = 1.959964
+_LABELS = {"unmirrored": "b, a not trained", "carries": "columns that carry"}  # of extra scores
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:
@@ -26,14 +32,31 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
     return max(0.0, low), min(1.0, high)
 
 
-def _accuracy_row(name: str, count: dict[str, Any]) -> list[str]:
+def _accuracy_row(name: str, count: Count) -> list[str]:
     correct, total = count["correct"], count["total"]
     low, high = wilson_interval(correct, total)
     return [name, f"{correct:,}/{total:,}", f"{correct / total:.3%}", f"{low:.2%} to {high:.2%}"]
 
 
+def _extra_scores(test: Scores) -> tuple[dict[str, Count], dict[str, dict[str, Count]]]:
+    """The task's own scores: those that are one count, and those that are counts by name."""
+    single, broken_down = {}, {}
+    for name, value in test.items():
+        if name != "cells" and isinstance(value, dict):
+            if isinstance(value.get("total"), int):
+                single[name] = cast(Count, value)
+            else:
+                broken_down[name] = value
+    return single, broken_down
+
+
+def _result(run: Run) -> RunResult:
+    assert run.result is not None, "only a run that has ended has a report"
+    return run.result
+
+
 def _title(run: Run) -> str:
-    settings = run._plan.settings
+    settings = run.settings
     curriculum = "" if settings.curriculum == "none" else f", {settings.curriculum} curriculum"
     return (
         f"{settings.operation} at ({settings.width}, {settings.layers}), "
@@ -43,7 +66,7 @@ def _title(run: Run) -> str:
 
 def _helix_record(run: Run) -> HelixRecord | None:
     """The stored fit; one from before the verdict existed is completed from the embeddings."""
-    stored = (run.result or {})["helix"]
+    stored = _result(run)["helix"]
     if not stored or "periodicity" in stored:
         return stored
     return asdict(fit_helix(run.embeddings(), stored["periods"])) | stored
@@ -51,15 +74,16 @@ def _helix_record(run: Run) -> HelixRecord | None:
 
 def summary(run: Run) -> str:
     """The closing table of a run that has ended."""
-    result = run.result or {}
+    result = _result(run)
     head = (
         f"{_title(run)}: {result['status']} after {result['steps']:,} steps and "
         f"{duration(result['wall_seconds'])} on {result['device']}."
     )
     if (test := result["test"]) is None:
         return f"{head}\n\nThe loss or the weights stopped being finite. Try a lower --lr."
-    counts = {**test["cells"], "all": test, "b, a not trained": test["unmirrored"]}
-    rows = [_accuracy_row(name, count) for name, count in counts.items()]
+    extra = {_LABELS.get(name, name): count for name, count in _extra_scores(test)[0].items()}
+    counts: dict[str, Count] = {**test["cells"], "all": test, **extra}
+    rows = [_accuracy_row(name, count) for name, count in counts.items() if count["total"]]
     mse = "undefined" if test["mse"] is None else f"{test['mse']:.4g}"
     lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
     if helix := _helix_record(run):
@@ -84,7 +108,7 @@ def _collapses_cell(collapses: tuple[Collapse, ...]) -> str:
 
 def _learning_section(run: Run) -> str:
     rows = []
-    for cell in run._plan.settings.cells:
+    for cell in run.settings.cells:
         curves = learning_curves(run, (cell,))
         found = measure_grokking(curves["step"], curves["train"], curves["test"])
         midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
@@ -92,7 +116,7 @@ def _learning_section(run: Run) -> str:
         rows.append([cell, *midpoints, sharpness, found.kind, _collapses_cell(found.collapses)])
     return (
         "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
-        f"Each point scores up to {PROBES} test problems of a cell (1d+1d has ten). "
+        f"Each point scores up to {PROBES} test problems of a cell. "
         "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "
         "A collapse is a large fall in training or test accuracy after it has risen.\n\n"
         + table(
@@ -102,29 +126,37 @@ def _learning_section(run: Run) -> str:
     )
 
 
-def _errors_section(test: dict[str, Any]) -> str:
-    rows = [_accuracy_row(name, count) for name, count in test["carries"].items()]
-    carries = [table(["columns that carry", *_ACCURACY_COLUMNS], rows)] if rows else []
+def _errors_section(test: Scores) -> str:
+    tables = [
+        table(
+            [_LABELS.get(score, score), *_ACCURACY_COLUMNS],
+            [_accuracy_row(name, count) for name, count in counts.items() if count["total"]],
+        )
+        for score, counts in _extra_scores(test)[1].items()
+        if counts
+    ]
     listed = f"`{WRONG}` lists the {test['total'] - test['correct']:,} wrong answers."
-    return "\n\n".join(["## Errors", *carries, listed])
+    return "\n\n".join(["## Errors", *tables, listed])
 
 
-def _write_accuracies(run: Run, test: dict[str, Any]) -> None:
-    groups = {"cell": test["cells"] | {"all": test}, "carries": test.get("carries", {})}
+def _write_accuracies(run: Run, test: Scores) -> None:
+    cells: dict[str, Count] = {**test["cells"], "all": test}
+    groups = {"cell": cells, **_extra_scores(test)[1]}
     rows = (
         [group, name, c["correct"], c["total"], *wilson_interval(c["correct"], c["total"])]
         for group, counts in groups.items()
         for name, c in counts.items()
+        if c["total"]
     )
     write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
 
 
 def write_report(run: Run) -> None:
-    plan, result, title = run._plan, run.result or {}, _title(run)
+    plan, result, title = run.plan, _result(run), _title(run)
     settings = plan.settings
     parts = [f"# {title}", summary(run)]
     published = DEPTH.get((settings.width, settings.layers))
-    if published and settings.operation == "add":
+    if published and isinstance(run.task, ThreeDigits) and settings.operation == "add":
         parts.append(
             f"Kumadaki and Yoshinaga report {published[3]}% for a model of this size, trained on "
             "all cells at once with L2R tokens and the `paper` recipe."
@@ -136,7 +168,8 @@ def write_report(run: Run) -> None:
         parts.append(_learning_section(run))
     if test := result["test"]:
         _write_accuracies(run, test)
-        parts += [_errors_section(test)] if "carries" in test else []
+        if (run.folder / WRONG).exists():
+            parts.append(_errors_section(test))
     if helix := _helix_record(run):
         save_figure(verdict_figure(run.embeddings(), helix, title), run.folder / "helix")
         parts.append(f"## Helix\n\n{helix_summary(helix)}\n\n![helix](helix.png)")

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from grokadd.storage.records import Evaluation
 from smoothrate._runkit.checks import InputError
-
-Row = dict[str, Any]
 
 
 def check_tensorboard() -> None:
@@ -17,7 +15,9 @@ def check_tensorboard() -> None:
 
 
 @contextmanager
-def tensorboard_log(folder: Path, history: list[Row]) -> Iterator[Callable[[Row], None]]:
+def tensorboard_log(
+    folder: Path, history: list[Evaluation]
+) -> Iterator[Callable[[Evaluation], None]]:
     """Yields a function that logs a row. The log starts again from `history`, so it has no gaps."""
     from torch.utils.tensorboard import SummaryWriter
 
@@ -25,8 +25,8 @@ def tensorboard_log(folder: Path, history: list[Row]) -> Iterator[Callable[[Row]
         earlier.unlink()
     with SummaryWriter(str(folder / "tensorboard")) as writer:
 
-        def log(row: Row) -> None:
-            scalars = {name: row[name] for name in ("loss", "helix_r2")}
+        def log(row: Evaluation) -> None:
+            scalars = {"loss": row["loss"], "helix_r2": row["helix_r2"]}
             for split in ("train", "validation", "test"):
                 scalars[f"accuracy/{split}"] = row[split]["accuracy"]
                 for cell, count in row[split]["cells"].items():

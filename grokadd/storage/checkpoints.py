@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from grokadd.storage.records import Evaluation
 from smoothrate._runkit.storage import FORMAT, DamagedFile, check_format, write_atomic
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ class Progress:
     ending: str | None = None  # "finished", "stopped early" or "diverged"
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)  # block sums since the last evaluation
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[Evaluation] = field(default_factory=list)
+    produced_by: dict[str, Any] | None = None  # a stamp of the settings; early folders lack it
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A run, read back from its folder."""
 
-import json
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -13,113 +13,198 @@ from numpy.typing import NDArray
 
 from grokadd.analysis.patching import intervene
 from grokadd.analysis.scoring import decode
-from grokadd.config.settings import KIND, Plan, plan_from_config
+from grokadd.config.plan import KIND, RunPlan, plan_from_config
+from grokadd.config.settings import Settings
 from grokadd.models.engines import TorchEngine
-from grokadd.models.transformer import Transformer
-from grokadd.storage.checkpoints import Tensors, latest_checkpoint, load_tensors
-from grokadd.tasks.names import SIGNS, cell_size
-from grokadd.tasks.problems import SPLITS, Ids, encode_prompts, in_cells, operands
-from grokadd.tasks.questions import operand_pairs
-from grokadd.tasks.tokens import NUMBER_TOKENS, PAD
-from grokadd.training.trainer import model_for, splits_for, task_for
+from grokadd.models.transformer import Transformer, build_model
+from grokadd.storage.checkpoints import Tensors
+from grokadd.storage.files import (
+    EMBEDDINGS,
+    MODEL,
+    read_checkpoint,
+    read_final,
+    read_history,
+    read_result,
+)
+from grokadd.storage.records import Evaluation, RunResult
+from grokadd.tasks.names import SPLITS
+from grokadd.tasks.splits import only, stacked
+from grokadd.tasks.task import Problems, Task
+from grokadd.tasks.typed import TypedProblems, read_typed
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
-from smoothrate._runkit.storage import DamagedFile, read_json
+from smoothrate._runkit.storage import DamagedFile
 
-MODEL = "model.safetensors"
-EMBEDDINGS = "embeddings.safetensors"
-METRICS = "metrics.jsonl"
-WRONG = "wrong.csv"
 MAX_ACTIVATIONS = 2**30
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`history` holds the rows of `metrics.jsonl`; `result` is None until the run has ended."""
+    """A trained model and its records, as `train` and `load_run` return them.
+
+    Attributes:
+        folder: Where the run is stored.
+        model: A torch module from tokens to logits, on the CPU and in evaluation mode.
+        history: The rows of `metrics.jsonl`, one for each evaluation.
+        result: The contents of `result.json`; None until the run has ended.
+        plan: The settings, with the recipe, the task and the model's sizes that follow from them.
+        snapshots: The number embeddings at each evaluation, which `embeddings` looks up.
+    """
 
     folder: Path
     model: Transformer = field(repr=False)
-    history: list[dict[str, Any]] = field(repr=False)
-    result: dict[str, Any] | None = field(repr=False)
-    _plan: Plan = field(repr=False)
-    _embeddings: Tensors = field(repr=False)
+    history: list[Evaluation] = field(repr=False)
+    result: RunResult | None = field(repr=False)
+    plan: RunPlan = field(repr=False)
+    snapshots: Tensors = field(repr=False)
+
+    @property
+    def settings(self) -> Settings:
+        """The run's settings as attributes, with every default filled in."""
+        return self.plan.settings
+
+    @property
+    def task(self) -> Task:
+        """What the model was trained on, with its tokens."""
+        return self.plan.task
 
     def answer(self, problems: Iterable[str]) -> list[int | None]:
-        """The model's greedy answers; None where it gives no number."""
-        pairs = operand_pairs(problems, self._plan.settings.operation)
-        return decode(TorchEngine(self.model), task_for(self._plan), pairs)
+        """Decode greedily.
+
+        Arguments:
+            problems: Texts such as "123+45".
+
+        Returns:
+            The model's answer to each; None where it gives no number.
+        """
+        return decode(TorchEngine(self.model), self.task, read_typed(self.task, problems).operands)
+
+    def encode(self, problems: Iterable[str]) -> torch.Tensor:
+        """Spell problems as the model reads them.
+
+        Arguments:
+            problems: Texts such as "123+45", which gives `BOS a + b =`, or "123+45=168", which
+                adds that answer, right or wrong, and `EOS`.
+
+        Returns:
+            Tokens (problems, length) for `model`, padded on the right with `task.pad_token`.
+        """
+        tokens = read_typed(self.task, problems).encode().tokens
+        return torch.from_numpy(tokens).long().to(self.model.device)
+
+    def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
+        """The residual stream after each layer, at the tokens `BOS a + b =`.
+
+        Arguments:
+            problems: Texts such as "123+45". An answer after "=" is left out, with a warning.
+
+        Returns:
+            (layers, problems, tokens, width). Places past the end of a shorter problem hold NaN.
+        """
+        typed = read_typed(self.task, problems)
+        if any(answer is not None for answer in typed.answers):
+            _log.warning(
+                "note: activations leaves out the answer after '='; run.trace reads its tokens too"
+            )
+        return self._prompt_streams(typed.operands)
 
     @torch.no_grad()
-    def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
-        """The residual stream after each layer, (layers, problems, tokens, width).
-
-        The tokens are `BOS a + b =`. Places past the end of a shorter problem hold NaN.
-        """
-        pairs = operand_pairs(problems, self._plan.settings.operation)
-        if not len(pairs):
-            raise InputError("problems is empty; give at least one")
-        prompts = encode_prompts(pairs, self._plan.settings.tokens)
-        values = prompts.size * self.model.width * len(self.model.layers)
+    def _prompt_streams(self, problems: Problems) -> NDArray[np.float32]:
+        prompts = TypedProblems(self.task, problems, [None] * len(problems)).encode()
+        values = prompts.tokens.size * self.settings.width * self.settings.layers
         check_integer("layers × problems × tokens × width", values, 1, MAX_ACTIVATIONS)
-        tokens = torch.from_numpy(prompts).long().to(self.model.head.weight.device)
+        tokens = torch.from_numpy(prompts.tokens).long().to(self.model.device)
         streams = torch.stack(self.model.eval().residual_streams(tokens)).cpu().numpy()
-        streams[:, prompts == PAD] = np.nan
+        streams[:, np.arange(tokens.shape[1]) > prompts.stop[:, None]] = np.nan
         return streams
 
+    def operand_streams(self) -> NDArray[np.float32]:
+        """The residual stream at a first operand of one token, which nothing later can affect.
+
+        Returns:
+            (layers, numbers, width), for each number that has a token of its own.
+        """
+        problems = np.zeros((len(self.task.number_tokens), len(self.task.operand_names)), np.int64)
+        problems[:, 0] = np.arange(len(problems))
+        prompts = self.task.encode(problems[:2]).tokens
+        position = int(np.argmax(prompts[0] != prompts[1]))
+        return self._prompt_streams(problems)[:, :, position]
+
     def embeddings(self, step: int | None = None) -> NDArray[np.float32]:
-        """The embeddings of 0..99, (100, width): at the end, or at the evaluation of `step`."""
+        """The embeddings of the number tokens, 0 to 99.
+
+        Arguments:
+            step: The step of an evaluation in `history`; by default the model as it is.
+
+        Returns:
+            (numbers, width).
+        """
         if step is None:
-            return self.model.embedding.weight.detach()[:NUMBER_TOKENS].cpu().numpy().copy()
-        if str(step) not in self._embeddings:
+            return self.model.number_embeddings(self.task.number_tokens).numpy()
+        if str(step) not in self.snapshots:
             raise InputError(f"step {step!r} was not evaluated; take a step from run.history")
-        return self._embeddings[str(step)].numpy().copy()
+        return self.snapshots[str(step)].numpy().copy()
 
-    def problems(self, split: str) -> Ids:
-        """The operands (k, 2) of "train", "validation" or "test"."""
+    def problems(self, split: str) -> Problems:
+        """The problems of one split.
+
+        Arguments:
+            split: "train", "validation" or "test".
+
+        Returns:
+            Their operands, (problems, 2), cell by cell.
+        """
         check_choice("split", split, SPLITS)
-        return operands(splits_for(self._plan)[split])
+        return stacked(self.plan.problems(split))
 
-    def _operand_streams(self) -> NDArray[np.float32]:
-        """(layers, 100, width) at a first operand of 0..99, where nothing later has an effect."""
-        sign = SIGNS[self._plan.settings.operation]
-        return self.activations([f"{a}{sign}0" for a in range(NUMBER_TOKENS)])[:, :, 1]
+    def patch_helix(self, periods: Sequence[float] = (10,)) -> dict[str, Any]:
+        """Remove, keep and rotate the embeddings' helix, and score a copy of the model again.
 
-    def _intervene(self, periods: list[float]) -> dict[str, Any]:
-        """On test problems of the cells that the model was trained on."""
-        ids = in_cells(splits_for(self._plan)["test"], self._plan.settings.cells)
-        return intervene(self.model, task_for(self._plan), ids, periods)
+        Arguments:
+            periods: Those of the helix's circles.
+
+        Returns:
+            Accuracies on test problems of the trained cells, as `helix --patch --json` prints them.
+        """
+        problems = stacked(only(self.plan.problems("test"), self.settings.cells))
+        return intervene(self.model, self.task, problems, periods)
 
 
 def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
     """Steps, and accuracy on the trained `cells` together, each weighted by its size."""
-    curves = {"step": [row["step"] for row in run.history]}
+    sizes = [run.task.training_size(cell, run.settings.split_seed) for cell in cells]
+    curves: dict[str, list[float]] = {"step": [row["step"] for row in run.history]}
     for split in ("train", "test"):
         counts = [[row[split]["cells"][cell] for cell in cells] for row in run.history]
-        rates = [[count["correct"] / count["total"] for count in row] for row in counts]
-        curves[split] = [float(np.average(r, weights=[*map(cell_size, cells)])) for r in rates]
+        accuracies = [[count["correct"] / count["total"] for count in row] for row in counts]
+        curves[split] = [float(np.average(row, weights=sizes)) for row in accuracies]
     return curves
 
 
-def _read_history(path: Path) -> list[dict[str, Any]]:
-    try:
-        return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-    except (OSError, ValueError):
-        raise DamagedFile(f"{path} is missing or damaged; restore it") from None
-
-
 def load_run(folder: str | PathLike[str]) -> Run:
-    """Open a run folder. An unfinished run opens at its latest checkpoint."""
+    """Open a run folder, without writing to it.
+
+    Arguments:
+        folder: What `train` or `python -m grokadd.run` got as `out`.
+
+    Returns:
+        The `Run`. An unfinished one opens at its latest checkpoint.
+    """
     path = as_path("folder", folder)
     plan = plan_from_config(read_config(path / CONFIG, KIND))
+    result = None
     if (path / RESULT).exists():
-        result, history = read_json(path / RESULT), _read_history(path / METRICS)
-        weights, embeddings = (load_tensors(path / name)[0] for name in (MODEL, EMBEDDINGS))
-    elif checkpoint := latest_checkpoint(path):
-        result, history = None, checkpoint.progress.history
+        result = read_result(path, plan)
+        weights, embeddings = (read_final(path, name, result) for name in (MODEL, EMBEDDINGS))
+        history = read_history(path, embeddings)
+    elif checkpoint := read_checkpoint(path, plan):
+        history = checkpoint.progress.history
         weights, embeddings = checkpoint.weights, checkpoint.embeddings
     else:
         raise InputError(f"{path} holds no weights yet; let its training run first")
-    model = model_for(plan).eval()
+    model = build_model(plan.model_config).eval()
     try:
         model.load_state_dict(weights)
     except RuntimeError:

@@ -1,14 +1,16 @@
 """Each study's figures. A line is one seed."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from grokadd.reports.figures import accuracy_figure, helix_figure
-from grokadd.studies.design import BASELINE, STUDIES
-from grokadd.studies.tables import Runs
+from grokadd.studies.outcomes import Runs
 from smoothrate._runkit.presentation import COLOURS, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Drawing = Callable[[Runs, dict[str, str]], "Figure | None"]  # None if its runs are missing
 
 _LINES = {
     "train": ("training accuracy", "--"),
@@ -17,21 +19,24 @@ _LINES = {
 }
 
 
-def _panels(runs: Runs, titles: dict[str, str]) -> "Figure":
+def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
+    """Learning curves, a panel for each arm."""
+    if not any(runs.values()):
+        return None
     columns = min(len(titles), 5 if len(titles) > 6 else 3)
     rows = -(-len(titles) // columns)
     figure = new_figure(max(6, 2.6 * columns), 1.3 + 2.1 * rows)
-    panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
-    for axes, (arm, title) in zip(panels.flat, titles.items(), strict=False):
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    for axes, (arm, title) in zip(grid.flat, titles.items(), strict=False):
         for place, run in enumerate(runs[arm]):
             for colour, (name, (label, style)) in zip(COLOURS, _LINES.items(), strict=False):
                 shown = None if place else label
                 axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
-        if runs[arm] and (change := runs[arm][0].run._plan.phase_change):
+        if runs[arm] and (change := runs[arm][0].run.plan.phase_change):
             axes.axvline(change, color="grey", linewidth=1)
         axes.set(title=title, ylim=(-0.02, 1.02))
         axes.grid(alpha=0.25)
-    for axes in panels.flat[len(titles) :]:
+    for axes in grid.flat[len(titles) :]:
         axes.remove()
     figure.supxlabel("step", fontsize="medium")
     drawn = max((axes.get_legend_handles_labels() for axes in figure.axes), key=lambda h: len(h[0]))
@@ -39,21 +44,16 @@ def _panels(runs: Runs, titles: dict[str, str]) -> "Figure":
     return figure
 
 
-def study_figures(study: str, runs: Runs) -> dict[str, "Figure"]:
-    """By file name."""
-    arms = STUDIES[study]
-    if study == "patching" or not any(runs[arm] for arm in arms):
-        return {}
-    titles = {
-        "depth": {arm: "width {}, {} layers".format(*arm.partition("x")[::2]) for arm in arms},
-        "curriculum": {BASELINE: "at once", "frozen": "frozen", "free": "free"},
-        "tokens": {BASELINE: "L2R", "r2l": "R2L"},
-    }.get(study, {arm: arm for arm in arms})
-    figures = {study: _panels(runs, titles)}
-    if study == "depth" and runs["64x16"]:  # the paper's Figure 2
-        history = runs["64x16"][0].run.history
-        figures["depth-cells"] = accuracy_figure(history, 0, "width 64, 16 layers, first seed")
-    if study == "curriculum" and runs["free"]:  # and its Figure 3
-        embeddings = runs["free"][0].run.embeddings()
-        figures["curriculum-helix"] = helix_figure(embeddings, "free curriculum, first seed")
-    return figures
+def cells_of_the_largest(runs: Runs, titles: dict[str, str]) -> "Figure | None":
+    """The paper's Figure 2."""
+    if not runs["64x16"]:
+        return None
+    return accuracy_figure(runs["64x16"][0].run.history, 0, f"{titles['64x16']}, first seed")
+
+
+def curriculum_helix(runs: Runs, titles: dict[str, str]) -> "Figure | None":
+    """The paper's Figure 3."""
+    if not runs["free"]:
+        return None
+    title = f"{titles['free']} curriculum, first seed"
+    return helix_figure(runs["free"][0].run.embeddings(), title)

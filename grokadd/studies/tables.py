@@ -7,15 +7,12 @@ from typing import Any
 
 from grokadd.reports import published
 from grokadd.studies.claims import mean_interval
-from grokadd.studies.design import BASELINE, STUDIES
-from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome
+from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome, Runs
 from grokadd.tasks.names import CELLS
 
-Runs = dict[str, list[Outcome]]  # by arm
 Table = tuple[list[str], list[list[object]]]
 Value = Callable[[Outcome], float | None]
 
-_NAMES = {BASELINE: "at once"}
 _ABLATION = ("variance", "removed", "kept")
 _HELIX = ["r2", "r2_paper", "importance"]
 _LEARNING = ["learning", "test midpoint, step", "delay, steps", "delay, epochs", "sharpness"]
@@ -52,7 +49,7 @@ def _learning(runs: list[Outcome], arm: str) -> list[str]:
 
     def in_epochs(run: Outcome) -> float | None:
         delay = run.grokking.delay
-        return None if delay is None else delay / run.run._plan.epoch_steps
+        return None if delay is None else delay / run.run.plan.epoch_steps
 
     return [
         ", ".join(f"{kind} ×{count}" for kind, count in kinds.most_common()) + theirs,
@@ -63,23 +60,23 @@ def _learning(runs: list[Outcome], arm: str) -> list[str]:
     ]
 
 
-def _depth(runs: Runs) -> list[Table]:
+def depth(runs: Runs, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = []
     for size, (*accuracies, mse) in published.DEPTH.items():
         mine, groups = runs["{}x{}".format(*size)], [("1d+1d",), ("2d+2d",), ("3d+3d",), ()]
         shown = [_percent(mine, *pair) for pair in zip(groups, accuracies, strict=True)]
-        rows.append([size, *shown, _figure(mine, lambda run: run.result["test"]["mse"], 1, mse)])
+        rows.append([size, *shown, _figure(mine, lambda run: run.test["mse"], 1, mse)])
     return [(["width, layers", "1d+1d, %", "2d+2d, %", "3d+3d, %", "all, %", "MSE"], rows)]
 
 
-def _training_data(runs: Runs, arms: tuple[str, ...]) -> list[Table]:
+def training_data(runs: Runs, names: dict[str, str]) -> list[Table]:
     learning: list[list[object]] = []
     helices: list[list[object]] = []
-    for arm in filter(runs.get, arms):
+    for arm in filter(runs.get, names):
         mine, (size, unseen) = runs[arm], runs[arm][0].training_set
         train = _figure(mine, lambda run: 100 * run.curves["train"][-1], 1)
-        learning.append([arm, train, _percent(mine, mine[0].cells), *_learning(mine, arm)])
-        helices.append([arm, f"{size:,}", unseen, *_helix(mine, arm)])
+        learning.append([names[arm], train, _percent(mine, mine[0].cells), *_learning(mine, arm)])
+        helices.append([names[arm], f"{size:,}", unseen, *_helix(mine, arm)])
     return [
         (["trained on", "training, %", "test, %", *_LEARNING], learning),
         (["trained on", "problems", "tokens never seen", *_HELIX], helices),
@@ -95,8 +92,7 @@ def _by_cell(runs: Runs, names: dict[str, str], quoted: bool) -> Table:
     return ["test, %", *names.values()], rows
 
 
-def _curriculum(runs: Runs) -> list[Table]:
-    names = {arm: _NAMES.get(arm, arm) for arm in STUDIES["curriculum"]}
+def curriculum(runs: Runs, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = [
         [name, _percent(runs[arm], (), published.ACCURACY[arm]), *_helix(runs[arm], arm)]
         for arm, name in names.items()
@@ -104,8 +100,7 @@ def _curriculum(runs: Runs) -> list[Table]:
     return [(["training", "all, %", *_HELIX], rows), _by_cell(runs, names, quoted=True)]
 
 
-def _tokens(runs: Runs) -> list[Table]:
-    names = {BASELINE: "L2R", "r2l": "R2L"}
+def tokens(runs: Runs, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = [
         [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), _helix(runs[arm], arm)[0]]
         for arm, name in names.items()
@@ -113,8 +108,8 @@ def _tokens(runs: Runs) -> list[Table]:
     return [(["tokens", "all, %", *_LEARNING, "r2"], rows), _by_cell(runs, names, quoted=False)]
 
 
-def _patching(runs: Runs) -> list[Table]:
-    def share(arm: str, *keys: str) -> str:
+def patching(runs: Runs, names: dict[str, str]) -> list[Table]:
+    def percent(arm: str, *keys: str) -> str:
         def value(run: Outcome) -> float | None:
             found: Any = reduce(lambda part, key: part.get(key, {}), keys, run.patching)
             return None if found == {} else 100 * found
@@ -123,27 +118,17 @@ def _patching(runs: Runs) -> list[Table]:
 
     ablations: list[list[object]] = []
     rotations: list[list[object]] = []
-    for arm in STUDIES["patching"]:
+    for arm, name in names.items():
         for periods in PATCHED_PERIODS:
-            row = [_NAMES.get(arm, arm), periods]
+            row = [name, periods]
             for space in ("helix", "principal", "random"):
-                shares = (share(arm, periods, "ablation", space, key) for key in _ABLATION)
-                ablations.append([*row, space, share(arm, periods, "ablation", "intact"), *shares])
+                parts = (percent(arm, periods, "ablation", space, key) for key in _ABLATION)
+                ablations.append([*row, space, percent(arm, periods, "ablation", "intact"), *parts])
             moves = [("helix", "moved"), ("helix", "unchanged"), ("random", "moved")]
-            rotations.append([*row, *(share(arm, periods, "rotation", *keys) for keys in moves)])
+            rotations.append([*row, *(percent(arm, periods, "rotation", *keys) for keys in moves)])
     ablated = ["subspace", "intact, %", "its variance, %", "removed, %", "kept alone, %"]
     rotated = ["rotated to b + 1, %", "unchanged, %", "to b + 1 by a random move, %"]
     return [
         (["model", "periods", *ablated], ablations),
         (["model", "periods", *rotated], rotations),
     ]
-
-
-TABLES: dict[str, Callable[[Runs], list[Table]]] = {
-    "depth": _depth,
-    "cells": lambda runs: _training_data(runs, STUDIES["cells"]),
-    "curriculum": _curriculum,
-    "tokens": _tokens,
-    "patching": _patching,
-    "grokking": lambda runs: _training_data(runs, STUDIES["grokking"]),
-}

@@ -2,13 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from grokadd.tasks.names import SIGNS
-from grokadd.tasks.problems import OPERANDS, Ids
+from grokadd.tasks.names import OPERANDS, SIGNS
 from smoothrate._runkit.checks import InputError
 
 _SPELLINGS = str.maketrans({"−": "-", "–": "-", "×": "*", "x": "*", "X": "*", "·": "*"})
@@ -37,11 +33,3 @@ def parse_question(text: object, operation: str) -> Question:
         if not 0 <= operand < OPERANDS:
             raise InputError(f"{operand} in {text!r} is outside the trained range; use 0 to 999")
     return Question(a, b, int(match[4].replace(",", "")) if match[4] else None)
-
-
-def operand_pairs(problems: Iterable[str], operation: str) -> Ids:
-    """(problems, 2)."""
-    if isinstance(problems, str) or not isinstance(problems, Iterable):
-        raise InputError(f"problems is {problems!r}; give a list, such as ['123+45']")
-    pairs = [parse_question(text, operation)[:2] for text in problems]
-    return np.array(pairs, np.int64).reshape(-1, 2)

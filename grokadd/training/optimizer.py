@@ -5,7 +5,6 @@ Unlike `torch.optim.Muon`, this one iterates in float32, since bfloat16 is tens 
 processors without it, and treats all matrices of one shape as a batch.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from grokadd.config.recipes import Recipe
-from grokadd.models.transformer import Transformer
+from grokadd.models.model import Model, ParameterGroup
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -32,13 +31,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class MuonGroup:
     """Matrices of one shape. A stacked query, key and value matrix counts as three."""
 
-    def __init__(self, parameters: list[Tensor], blocks: int, recipe: Recipe) -> None:
-        self.parameters, self.recipe = parameters, recipe
-        rows, columns = parameters[0].shape
-        self.momentum = parameters[0].new_zeros(len(parameters) * blocks, rows // blocks, columns)
+    def __init__(self, group: ParameterGroup, recipe: Recipe) -> None:
+        self.parameters: list[Tensor] = list(group.parameters)
+        self.recipe = recipe
+        rows, columns = self.parameters[0].shape
+        shape = (len(self.parameters) * group.blocks, rows // group.blocks, columns)
+        self.momentum = self.parameters[0].new_zeros(shape)
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         gradient = torch.stack([p.grad for p in self.parameters if p.grad is not None])
         gradient = gradient.view_as(self.momentum)
         self.momentum.lerp_(gradient, 1 - self.recipe.momentum)
@@ -46,44 +47,40 @@ class MuonGroup:
         _, rows, columns = direction.shape
         update = orthogonalise(direction.mT).mT if rows > columns else orthogonalise(direction)
         updates = update.reshape(len(self.parameters), -1, columns).unbind()
-        torch._foreach_mul_(self.parameters, 1 - rate * self.recipe.weight_decay)
-        torch._foreach_add_(self.parameters, updates, alpha=-rate * max(1, rows / columns) ** 0.5)
+        torch._foreach_mul_(self.parameters, 1 - lr * self.recipe.weight_decay)
+        torch._foreach_add_(self.parameters, updates, alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
 class Optimizer:
     """Skips a parameter whose gradient is None, so a frozen one is not even decayed."""
 
-    def __init__(self, model: Transformer, recipe: Recipe) -> None:
+    def __init__(self, model: Model, recipe: Recipe) -> None:
         self.recipe, self.named = recipe, dict(model.named_parameters())
-        matrices: dict[str, list[Tensor]] = defaultdict(list)
-        by_rate: dict[float, list[Tensor]] = defaultdict(list)
-        for name, parameter in self.named.items():
+        self.muon: dict[str, MuonGroup] = {}
+        adamw_groups = []
+        lr_factors = {"embedding": recipe.embedding_rate, "other": recipe.head_rate}
+        for group in model.parameter_groups():
             if recipe.optimizer == "adamw":
-                by_rate[1.0].append(parameter)
-            elif name.startswith("layers.") and parameter.ndim == 2:
-                matrices[name.split(".")[2]].append(parameter)
-            elif name in ("embedding.weight", "positions"):
-                by_rate[recipe.embedding_rate].append(parameter)
+                adamw_groups.append({"params": group.parameters, "lr_factor": 1.0})
+            elif group.role == "matrix":
+                self.muon[group.name] = MuonGroup(group, recipe)
             else:
-                by_rate[recipe.head_rate].append(parameter)
-        self.muon = {
-            kind: MuonGroup(members, 3 if kind == "qkv" else 1, recipe)
-            for kind, members in matrices.items()
-        }
+                factor = lr_factors[group.role]
+                adamw_groups.append({"params": group.parameters, "lr_factor": factor})
         self.adamw = torch.optim.AdamW(
-            [{"params": members, "share": share} for share, members in by_rate.items()],
+            adamw_groups,
             betas=(0.9, recipe.beta2),
             weight_decay=recipe.weight_decay,
             fused=True,
         )
 
-    def step(self, rate: float, each: Callable[..., Iterable[object]] = map) -> None:
-        """Update at learning rate `rate`. `each` may map the independent parts over threads."""
+    def step(self, lr: float, each: Callable[..., Iterable[object]] = map) -> None:
+        """Update at learning rate `lr`. `each` may map the independent parts over threads."""
         if self.recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.named.values(), self.recipe.clip, foreach=True)
         for group in self.adamw.param_groups:
-            group["lr"] = rate * group["share"]
-        parts = [*(partial(group.step, rate) for group in self.muon.values()), self.adamw.step]
+            group["lr"] = lr * group["lr_factor"]
+        parts = [*(partial(group.step, lr) for group in self.muon.values()), self.adamw.step]
         list(each(lambda part: part(), parts))
         for parameter in self.named.values():
             parameter.grad = None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.processes import exit_with_parent
 
 Value = TypeVar("Value")
 
@@ -56,6 +57,8 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device: str) -> Iterator[Ranks]:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_parent()  # a killed torchrun cannot stop its ranks, which would keep the lock
     count = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if count == 1:
         yield Ranks(torch.device(device))

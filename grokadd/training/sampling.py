@@ -1,59 +1,97 @@
 """Which problems each step trains on.
 
 A batch is a function of the seed and the step alone. So a resumed run needs no stored random
-state, and every rank knows the whole global batch.
+state, and every rank knows the whole global batch. Batches are sorted, so that neighbours can
+share the activations of a common prefix.
 """
+
+from typing import Protocol
 
 import numpy as np
 
-from grokadd.config.recipes import Recipe
-from grokadd.tasks.problems import OPERANDS, Ids, cell_index
+from grokadd.config.plan import RunPlan
+from grokadd.tasks.splits import Grouped, only, stacked
+from grokadd.tasks.task import Problems, Task, sorting_order
+
+
+class Sampler(Protocol):
+    def batch(self, step: int) -> Problems: ...
+
+
+def _sorted(problems: Problems) -> Problems:
+    return problems[sorting_order(problems)]
 
 
 class ShuffledEpochs:
     """Every problem once an epoch. A batch may span two epochs, so all have one size."""
 
-    def __init__(self, ids: Ids, batch: int, seed: int) -> None:
-        self.ids, self.size, self.seed = ids, batch, seed
-        self._epoch, self._order = -1, ids
+    def __init__(self, problems: Problems, batch: int, seed: int) -> None:
+        self.problems, self.size, self.seed = problems, batch, seed
+        self._epoch, self._order = -1, np.empty(0, np.int64)
 
-    def batch(self, step: int) -> Ids:
-        epochs, places = np.divmod(step * self.size + np.arange(self.size), len(self.ids))
+    def batch(self, step: int) -> Problems:
+        count = len(self.problems)
+        epochs, places = np.divmod(step * self.size + np.arange(self.size), count)
         chosen = np.empty(self.size, np.int64)
         for epoch in range(epochs[0], epochs[-1] + 1):
             if epoch != self._epoch:
                 self._epoch = epoch
-                self._order = np.random.default_rng([self.seed, epoch]).permutation(self.ids)
+                self._order = np.random.default_rng([self.seed, epoch]).permutation(count)
             chosen[epochs == epoch] = self._order[places[epochs == epoch]]
-        return np.sort(chosen)
+        return _sorted(self.problems[chosen])
 
 
 class WeightedCells:
-    """Draws cells by weight, in groups that share a first operand.
+    """Draws cells by weight, and `sharing` problems at a time with one first operand.
 
-    a is drawn from its marginal and each b given a, so grouping leaves a problem's chance as it is.
+    a is drawn from its marginal and each b given a, so sharing leaves a problem's chance as it is.
     """
 
     def __init__(
-        self, ids: Ids, weights: tuple[float, ...], batch: int, group: int, seed: int
+        self, cells: Grouped, weights: dict[str, float], batch: int, sharing: int, seed: int
     ) -> None:
-        self.ids, self.size, self.seed = np.sort(ids), batch, seed
-        self.shape = (-(-batch // group), group)
-        cells = cell_index(self.ids)
-        mass = np.concatenate(
-            [[0], np.cumsum(np.array(weights)[cells] / np.bincount(cells)[cells])]
-        )
+        problems = stacked(cells)
+        order = sorting_order(problems)
+        self.problems, self.size, self.seed = problems[order], batch, seed
+        self.shape = (-(-batch // sharing), sharing)
+        chances = [np.full(len(rows), weights[cell] / len(rows)) for cell, rows in cells.items()]
+        mass = np.concatenate([[0], np.cumsum(np.concatenate(chances)[order])])
+        new_operand = 1 + np.flatnonzero(np.diff(self.problems[:, 0]))
         self._inner_edges = mass[1:-1]
-        self._operand_edges = mass[np.searchsorted(self.ids, OPERANDS * np.arange(OPERANDS + 1))]
+        self._operand_edges = mass[np.concatenate([[0], new_operand, [len(problems)]])]
 
-    def batch(self, step: int) -> Ids:
+    def batch(self, step: int) -> Problems:
         rng, edges = np.random.default_rng([self.seed, step]), self._operand_edges
         a = np.searchsorted(edges, edges[-1] * rng.random((self.shape[0], 1)), side="right") - 1
         draws = rng.uniform(edges[a], edges[a + 1], self.shape).ravel()[: self.size]
-        return np.sort(self.ids[np.searchsorted(self._inner_edges, draws, side="right")])
+        return self.problems[np.sort(np.searchsorted(self._inner_edges, draws, side="right"))]
 
 
-def make_sampler(ids: Ids, recipe: Recipe, seed: int) -> ShuffledEpochs | WeightedCells:
+class FreshDraws:
+    """For a task with too many problems to list: it draws them, from groups chosen by weight."""
+
+    def __init__(
+        self, task: Task, weights: dict[str, float], batch: int, split_seed: int, seed: int
+    ) -> None:
+        self.task, self.size, self.split_seed, self.seed = task, batch, split_seed, seed
+        self._groups = list(weights)
+        self._chances = np.array(list(weights.values())) / sum(weights.values())
+
+    def batch(self, step: int) -> Problems:
+        rng = np.random.default_rng([self.seed, step])
+        sizes = zip(self._groups, rng.multinomial(self.size, self._chances).tolist(), strict=True)
+        drawn = [self.task.draw(group, size, self.split_seed, rng) for group, size in sizes if size]
+        return _sorted(np.concatenate(drawn))
+
+
+def make_sampler(plan: RunPlan, cells: tuple[str, ...], seed: int) -> Sampler:
+    """The sampler that the plan's recipe asks for, over the training problems of `cells`."""
+    task, recipe = plan.task, plan.recipe
+    every_weight = zip(task.groups, recipe.cell_weights or [1.0] * len(task.groups), strict=True)
+    weights = {cell: weight for cell, weight in every_weight if cell in cells}
+    if task.drawn:
+        return FreshDraws(task, weights, recipe.batch, plan.settings.split_seed, seed)
+    problems = only(plan.problems("train"), cells)
     if recipe.cell_weights is None:
-        return ShuffledEpochs(ids, recipe.batch, seed)
-    return WeightedCells(ids, recipe.cell_weights, recipe.batch, recipe.group, seed)
+        return ShuffledEpochs(stacked(problems), recipe.batch, seed)
+    return WeightedCells(problems, weights, recipe.batch, recipe.group, seed)

@@ -1,4 +1,4 @@
-"""Updates and evaluations. No I/O: `experiment.py` decides when to save."""
+"""Updates and evaluations. No I/O: `experiments/single_run.py` decides when to save."""
 
 import math
 from typing import Any
@@ -8,21 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from grokadd.analysis.helix_fit import helix_r2
-from grokadd.analysis.scoring import cell_counts, mark, mean_loss
-from grokadd.config.settings import Plan
+from grokadd.analysis.scoring import mark, mean_loss
+from grokadd.config.plan import RunPlan
 from grokadd.models.engines import Engine
-from grokadd.models.transformer import Transformer, build_model
 from grokadd.storage.checkpoints import Checkpoint, Progress, Tensors
-from grokadd.tasks.names import CELLS
-from grokadd.tasks.problems import (
-    Task,
-    cell_index,
-    first_of_each_cell,
-    in_cells,
-    scored_span,
-    split_problems,
-)
-from grokadd.tasks.tokens import NUMBER_TOKENS
+from grokadd.storage.records import Evaluation, SplitScores
+from grokadd.tasks.names import SPLITS
+from grokadd.tasks.splits import counts_by_group, only, stacked
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
@@ -31,22 +23,6 @@ from smoothrate._runkit.seeds import derive_seed
 BLOCK = 10  # steps between two looks at the loss and at signals
 PROBES = 200  # problems of each cell and split, at an evaluation
 STOP_EPOCHS, STOP_GAIN = 50, 1e-5
-
-
-def model_for(plan: Plan) -> Transformer:
-    settings, recipe = plan.settings, plan.recipe
-    seed = derive_seed(settings.seed, "weights")
-    return build_model(settings.width, settings.layers, recipe.architecture, recipe.dropout, seed)
-
-
-def task_for(plan: Plan) -> Task:
-    return Task(plan.settings.operation, plan.settings.tokens)
-
-
-def splits_for(plan: Plan) -> dict[str, Any]:
-    """Training problems are those of the chosen cells; validation and test cover all nine."""
-    splits = split_problems(plan.settings.split_seed, plan.settings.train_fraction)
-    return splits | {"train": in_cells(splits["train"], plan.settings.cells)}
 
 
 def has_stalled(losses: list[float], window: int) -> bool:
@@ -59,25 +35,25 @@ def has_stalled(losses: list[float], window: int) -> bool:
 class _Objective(nn.Module):
     """The loss as a module that owns the parameters, which is what DDP wraps."""
 
-    def __init__(self, engine: Engine, answer_only: bool) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.model, self.engine, self.answer_only = engine.model, engine, answer_only
+        self.model, self.engine = engine.model, engine
 
-    def forward(self, tokens: Any, seed: int, offset: int) -> Tensor:
-        return self.engine.summed_loss(tokens, self.answer_only, seed, offset)
+    def forward(self, batch: Any, seed: int, offset: int) -> Tensor:
+        return self.engine.summed_loss(batch, seed, offset)
 
 
 class Trainer:
-    def __init__(self, plan: Plan, engine: Engine, ranks: Ranks) -> None:
-        self.plan, self.recipe, self.engine, self.ranks = plan, plan.recipe, engine, ranks
-        self.model, self.task, self.splits = engine.model, task_for(plan), splits_for(plan)
+    def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks) -> None:
+        self.plan, self.recipe, self.task = plan, plan.recipe, plan.task
+        self.engine, self.model, self.ranks = engine, engine.model, ranks
         self.optimizer = Optimizer(self.model, self.recipe)
-        self.progress = Progress()
+        self.progress = Progress(produced_by=plan.stamp())
         self.embeddings: Tensors = {}
-        self._probes = {name: first_of_each_cell(ids, PROBES) for name, ids in self.splits.items()}
-        self._sizes = {
-            name: np.bincount(cell_index(ids), minlength=len(CELLS))
-            for name, ids in self.splits.items()
+        self.splits = {split: plan.problems(split) for split in SPLITS}
+        self.probes = {
+            split: {cell: problems[:PROBES] for cell, problems in cells.items()}
+            for split, cells in self.splits.items()
         }
         self._phase = 0
 
@@ -89,6 +65,7 @@ class Trainer:
         self.model.load_state_dict(checkpoint.weights)
         self.optimizer.restore(checkpoint.optimizer)
         self.progress, self.embeddings = checkpoint.progress, checkpoint.embeddings
+        self.progress.produced_by = self.plan.stamp()
 
     def _enter_phase(self) -> None:
         plan = self.plan
@@ -96,14 +73,11 @@ class Trainer:
         if phase == self._phase:
             return
         self._phase = phase
-        ids = self.splits["train"]
-        if self.progress.step < plan.phase_change:
-            ids = in_cells(ids, plan.first_cells)
-        seed = derive_seed(plan.settings.seed, "batches", phase)
-        self._sampler = make_sampler(ids, self.recipe, seed)
+        cells = plan.first_cells if self.progress.step < plan.phase_change else plan.settings.cells
+        self.sampler = make_sampler(plan, cells, derive_seed(plan.settings.seed, "batches", phase))
         self.model.embedding.requires_grad_(phase == 1 or plan.settings.curriculum != "frozen")
         self._objective = nn.Module()  # the old wrapper must drop its hooks first
-        self._objective = self.ranks.wrap(_Objective(self.engine, self.recipe.answer_only))
+        self._objective = self.ranks.wrap(_Objective(self.engine))
 
     def _block_end(self) -> int:
         step, plan = self.progress.step, self.plan
@@ -115,17 +89,18 @@ class Trainer:
         self._enter_phase()
         steps = range(self.progress.step, self._block_end())[:limit]
         origin = self.plan.phase_change if self._phase == 2 else 0
-        ids = np.stack([self._sampler.batch(step - origin) for step in steps])
-        first, stop = scored_span(self.task.sequences()[ids.ravel()], self.recipe.answer_only)
-        scored = (stop - first).reshape(ids.shape).sum(axis=1).tolist()
-        mine = self.ranks.share(self.recipe.batch)
-        batches = self.engine.batches(self.task, ids[:, mine])
+        problems = np.concatenate([self.sampler.batch(step - origin) for step in steps])
+        block, size = self.task.encode(problems).scoring(self.recipe.answer_only), self.recipe.batch
+        whole_batches = [block[start : start + size] for start in range(0, len(block), size)]
+        mine = self.ranks.share(size)
+        batches = self.engine.batches([whole[mine] for whole in whole_batches])
         losses = []
-        for step, tokens, count in zip(steps, batches, scored, strict=True):
+        for step, batch, whole in zip(steps, batches, whole_batches, strict=True):
             seed = derive_seed(self.plan.settings.seed, "dropout", step)
-            loss = self._objective(tokens, seed, mine.start) / count
+            scored_tokens = int((whole.stop - whole.first).sum())
+            loss = self._objective(batch, seed, mine.start) / scored_tokens
             (loss * self.ranks.count).backward()  # DDP averages over ranks, and we need the sum
-            self.optimizer.step(self.recipe.rate_at(step, self.plan.steps), self.engine.each)
+            self.optimizer.step(self.recipe.lr_at(step, self.plan.steps), self.engine.each)
             losses.append(loss.detach())
         self.progress.step = steps.stop
         return torch.stack(losses).sum()
@@ -142,26 +117,31 @@ class Trainer:
         due = step % plan.eval_every == 0 or step in (plan.phase_change, plan.steps)
         return due and self.progress.ending is None
 
+    def _probe(self, split: str) -> SplitScores:
+        probes = self.probes[split]
+        cells = counts_by_group(probes, mark(self.engine, self.task, stacked(probes)))
+        accuracies = [count["correct"] / count["total"] for count in cells.values()]
+        sizes = [len(problems) for problems in self.splits[split].values()]
+        return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
+
     def evaluate(self) -> Progress:
         """Add a row to the history, and note whether the run ends here."""
         progress, plan = self.progress, self.plan
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
-        embedding = self.model.embedding.weight.detach()[:NUMBER_TOKENS].cpu().clone()
-        row: dict[str, Any] = {
+        embedding = self.model.number_embeddings(self.task.number_tokens)
+        row: Evaluation = {
             "step": progress.step,
             "epoch": progress.step / plan.epoch_steps,
             "phase": self._phase,
             "loss": sum(progress.losses) / since,
             "helix_r2": helix_r2(embedding) if embedding.diff(dim=0).any() else 0.0,
+            "train": self._probe("train"),
+            "validation": self._probe("validation"),
+            "test": self._probe("test"),
         }
-        for name, ids in self._probes.items():
-            cells = cell_counts(ids, mark(self.engine, self.task, ids))
-            sizes = [self._sizes[name][CELLS.index(cell)] for cell in cells]
-            rates = [count["correct"] / count["total"] for count in cells.values()]
-            row[name] = {"accuracy": float(np.average(rates, weights=sizes)), "cells": cells}
         if self.recipe.early_stop:
-            ids = in_cells(self.splits["validation"], plan.settings.cells)
-            loss = mean_loss(self.engine, self.task, ids, self.recipe.answer_only)
+            problems = stacked(only(self.splits["validation"], plan.settings.cells))
+            loss = mean_loss(self.engine, self.task, problems, self.recipe.answer_only)
             if not math.isfinite(loss):
                 progress.ending = "diverged"
                 return progress

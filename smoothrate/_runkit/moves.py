@@ -10,6 +10,7 @@ from typing import Any
 
 # Each old module, and the modules that hold its contents now.
 MOVES: dict[str, tuple[str, ...]] = {
+    "grokadd.analysis.carries": ("grokadd.tasks.carries",),
     "grokadd.checkpoints": ("grokadd.storage.checkpoints",),
     "grokadd.engines": ("grokadd.models.engines",),
     "grokadd.estimate": ("grokadd.experiments.cost",),
@@ -28,15 +29,15 @@ MOVES: dict[str, tuple[str, ...]] = {
     "grokadd.names": ("grokadd.tasks.names",),
     "grokadd.optimizer": ("grokadd.training.optimizer",),
     "grokadd.problem_file": ("grokadd.readers.problem_file",),
-    "grokadd.problems": ("grokadd.tasks.problems",),
+    "grokadd.problems": ("grokadd.tasks.three_digits", "grokadd.tasks.splits"),
     "grokadd.published": ("grokadd.reports.published",),
     "grokadd.questions": ("grokadd.tasks.questions",),
     "grokadd.ranks": ("grokadd.training.ranks",),
     "grokadd.recipes": ("grokadd.config.recipes",),
     "grokadd.report": ("grokadd.reports.run",),
     "grokadd.sampling": ("grokadd.training.sampling",),
-    "grokadd.settings": ("grokadd.config.settings",),
-    "grokadd.stored_run": ("grokadd.storage.run",),
+    "grokadd.settings": ("grokadd.config.settings", "grokadd.config.plan"),
+    "grokadd.stored_run": ("grokadd.storage.run", "grokadd.storage.files"),
     "grokadd.tensor_reader": ("grokadd.readers.tensor_reader",),
     "grokadd.tensorboard_log": ("grokadd.reports.tensorboard_log",),
     "grokadd.tokens": ("grokadd.tasks.tokens",),

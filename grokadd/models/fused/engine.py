@@ -5,7 +5,7 @@ meet once a pass, and activations stay in cache. Chunks are summed in order, whi
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,31 @@ import torch
 from torch import Tensor
 
 from grokadd.models.fused import kernels
-from grokadd.models.fused.kernels import Floats
-from grokadd.models.fused.network import Pass, Scratch
+from grokadd.models.fused.kernels import Array32
+from grokadd.models.fused.network import LONGEST_VECTOR, Pass, Scratch
 from grokadd.models.fused.packing import pack
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.problems import Ids, Task, Tokens, scored_span
+from grokadd.tasks.sequences import Sequences
 from smoothrate._runkit.threads import ThreadTeam
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 32, 128  # sequences
+
+
+def can_fuse(model: Transformer) -> bool:
+    """The kernels hold a head in one vector, and would pass by any hook."""
+    hooked = any(point.hooked for point in model.hook_points().values())
+    return model.config.head_width <= LONGEST_VECTOR and not hooked
 
 
 class FusedEngine:
     """Reads the model's weights in place, so it sees every update of the optimiser."""
 
     def __init__(self, model: Transformer, team: ThreadTeam) -> None:
-        self.model, self.team = model, team
+        self.model, self.config, self.team = model, model.config, team
         self._weights = {name: value.numpy() for name, value in model.state_dict().items()}
         self._parameters = dict(model.named_parameters())
         self._edges = np.cumsum([0, *(p.numel() for p in self._parameters.values())])
-        self._chunk_gradients: list[tuple[Floats, dict[str, Floats]]] = []
+        self._chunk_gradients: list[tuple[Array32, dict[str, Array32]]] = []
         self._local = threading.local()
 
     def _scratch(self) -> Scratch:
@@ -39,48 +45,45 @@ class FusedEngine:
             self._local.scratch = Scratch()
         return self._local.scratch
 
-    def _by_name(self, flat: Floats) -> dict[str, Floats]:
+    def _by_name(self, flat: Array32) -> dict[str, Array32]:
         spans = zip(self._parameters, self._edges[:-1], self._edges[1:], strict=True)
         return {name: flat[a:b].reshape(self._weights[name].shape) for name, a, b in spans}
 
-    def batches(self, task: Task, ids: Ids) -> Tokens:
-        """Token batches for a (steps, batch) block of problems."""
-        return task.sequences()[ids]
+    def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
+        return steps
 
     def each(self, work: Callable[[Any], object], items: Iterable[Any]) -> list[object]:
         return self.team.each(work, items)
 
-    def logits(self, tokens: Tokens, first: Ids, stop: Ids) -> Floats:
-        """Logits at positions first..stop − 1 of each sequence, stacked; without dropout."""
+    def logits(self, sequences: Sequences) -> Array32:
+        """Logits at the scored positions of each sequence, stacked; without dropout."""
 
-        def chunk(start: int) -> Floats:
-            part = slice(start, start + _LARGEST_CHUNK)
-            rows = pack(tokens[part], first[part], stop[part], share=True)
-            return Pass(self.model, self._weights, {}, rows, self._scratch()).logits()[0].copy()
+        def chunk(start: int) -> Array32:
+            rows = pack(sequences[start : start + _LARGEST_CHUNK], share=True)
+            return Pass(self.config, self._weights, {}, rows, self._scratch()).logits()[0].copy()
 
-        return np.concatenate(self.team.each(chunk, range(0, len(tokens), _LARGEST_CHUNK)))
+        return np.concatenate(self.team.each(chunk, range(0, len(sequences), _LARGEST_CHUNK)))
 
-    def summed_loss(self, tokens: Tokens, answer_only: bool, seed: int, offset: int = 0) -> Tensor:
-        """`Transformer.summed_loss` in training mode, ready for `backward`."""
-        first, stop = scored_span(tokens, answer_only)
-        size = min(max(-(-len(tokens) // self.team.size), _SMALLEST_CHUNK), _LARGEST_CHUNK)
-        starts = range(0, len(tokens), size)
+    def summed_loss(self, batch: Sequences, seed: int, offset: int = 0) -> Tensor:
+        """Cross-entropy summed over the scored positions, with dropout, ready for `backward`."""
+        size = min(max(-(-len(batch) // self.team.size), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        starts = range(0, len(batch), size)
         while len(self._chunk_gradients) < len(starts):
             flat = np.empty(self._edges[-1], np.float32)
             self._chunk_gradients.append((flat, self._by_name(flat)))
 
         def chunk(start: int) -> float:
-            part = slice(start, start + size)
+            part = batch[start : start + size]
             # Shared rows would share their dropout masks, which changes the mathematics.
-            rows = pack(tokens[part], first[part], stop[part], share=not self.model.dropout)
+            rows = pack(part, share=not self.config.dropout)
             flat, gradients = self._chunk_gradients[start // size]
             flat.fill(0)
             with np.errstate(all="ignore"):  # divergence is read from the loss
                 logits, backward = Pass(
-                    self.model, self._weights, gradients, rows, self._scratch(),
+                    self.config, self._weights, gradients, rows, self._scratch(),
                     seed % 2**32, offset + start,
                 ).logits()  # fmt: skip
-                targets = tokens[part][
+                targets = part.tokens[
                     rows.sequence[: rows.scored], rows.position[: rows.scored] + 1
                 ]
                 losses = np.empty(rows.scored, np.float32)

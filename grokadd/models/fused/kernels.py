@@ -3,6 +3,7 @@
 Arrays are C-contiguous float32, a row for each token. A name that starts with `d_` is a gradient;
 those of parameters are added to. Dropout stores no mask: it is a hash of the row's key, the site
 and the column, so it is the same however the batch is divided among threads or ranks.
+`piece` and `head` are vector lengths, and a kernel is compiled again for each value of them.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import Lanes, load, store, total, zeros
 
-Floats = NDArray[float32]
+Array32 = NDArray[float32]
 Indices = NDArray[int32]
 Keys = NDArray[uint32]
 
@@ -59,26 +60,31 @@ def dropout_keys(seed: int, site: int, sequence: Indices, position: Indices) -> 
     keys = np.empty(len(position), uint32)
     base = _mix(uint32(_mix(uint32(seed)) + site))
     for i in range(len(keys)):
-        keys[i] = _mix(uint32(base ^ _mix(uint32(sequence[i] * 32 + position[i]))))
+        # Each further run of 32 positions gets a base of its own; _mix(0) is 0.
+        run_base = uint32(base + _mix(uint32(position[i] // 32)))
+        keys[i] = _mix(uint32(run_base ^ _mix(uint32(sequence[i] * 32 + position[i] % 32))))
     return keys
 
 
 @kernel
-def embed(table: Floats, places: Floats, token: Indices, position: Indices, out: Floats) -> None:
+def embed(table: Array32, places: Array32, token: Indices, position: Indices, out: Array32) -> None:
     for i in range(len(out)):
         for j in range(out.shape[1]):
             out[i, j] = table[token[i], j] + places[position[i], j]
 
 
 @kernel
-def scatter_add(d_out: Floats, index: Indices, d_table: Floats, width: Lanes) -> None:
+def scatter_add(d_out: Array32, index: Indices, d_table: Array32) -> None:
     for i in range(len(d_out)):
-        at = index[i] * len(width)
-        store(d_table, at, load(d_table, at, width) + load(d_out, i * len(width), width))
+        row = index[i]
+        for j in range(d_out.shape[1]):
+            d_table[row, j] += d_out[i, j]
 
 
 @kernel
-def add_residual(branch: Floats, bias: Floats, stream: Floats, keys: Keys, rate: float32) -> None:
+def add_residual(
+    branch: Array32, bias: Array32, stream: Array32, keys: Keys, rate: float32
+) -> None:
     """branch ← stream + dropout(branch + bias)."""
     for i in range(len(branch)):
         if rate > 0:
@@ -91,7 +97,7 @@ def add_residual(branch: Floats, bias: Floats, stream: Floats, keys: Keys, rate:
 
 
 @kernel
-def drop(x: Floats, keys: Keys, rate: float32, out: Floats) -> None:
+def drop(x: Array32, keys: Keys, rate: float32, out: Array32) -> None:
     for i in range(len(x)):
         key = keys[i]
         for j in range(x.shape[1]):
@@ -99,47 +105,65 @@ def drop(x: Floats, keys: Keys, rate: float32, out: Floats) -> None:
 
 
 @kernel
-def add_rows(d_out: Floats, d_bias: Floats) -> None:
+def add_rows(d_out: Array32, d_bias: Array32) -> None:
     for i in range(len(d_out)):
         for j in range(len(d_bias)):
             d_bias[j] += d_out[i, j]
 
 
 @kernel
-def add_bias(x: Floats, bias: Floats) -> None:
+def add_bias(x: Array32, bias: Array32) -> None:
     for i in range(len(x)):
         for j in range(len(bias)):
             x[i, j] += bias[j]
 
 
 @kernel
-def norm(x: Floats, gain: Floats, shift: Floats, out: Floats, stats: Floats, width: Lanes) -> None:
-    """LayerNorm; `stats` keeps each row's mean and inverse deviation."""
-    share = ONE / float32(len(width))
+def norm(
+    x: Array32, gain: Array32, shift: Array32, out: Array32, stats: Array32, piece: Lanes
+) -> None:
+    """LayerNorm, piece by piece; `stats` keeps each row's mean and inverse deviation."""
+    width, size = x.shape[1], len(piece)
+    inverse_width = ONE / float32(width)
     for i in range(len(x)):
-        row = load(x, i * len(width), width)
-        mean = total(row) * share
-        row -= mean
-        scale = ONE / np.sqrt(total(row * row) * share + NORM_EPSILON)
+        start, mean, squares = i * width, ZERO, ZERO
+        for j in range(0, width, size):
+            mean += total(load(x, start + j, piece))
+        mean *= inverse_width
+        for j in range(0, width, size):
+            centred = load(x, start + j, piece) - mean
+            squares += total(centred * centred)
+        scale = ONE / np.sqrt(squares * inverse_width + NORM_EPSILON)
         stats[i, 0], stats[i, 1] = mean, scale
-        store(out, i * len(width), row * scale * load(gain, 0, width) + load(shift, 0, width))
+        for j in range(0, width, size):
+            unit = (load(x, start + j, piece) - mean) * scale
+            store(out, start + j, unit * load(gain, j, piece) + load(shift, j, piece))
 
 
 @kernel
 def norm_backward(
-    d_out: Floats, x: Floats, stats: Floats, gain: Floats, d_gain: Floats, d_shift: Floats,
-    width: Lanes,
+    d_out: Array32, x: Array32, stats: Array32, gain: Array32, d_gain: Array32, d_shift: Array32,
+    piece: Lanes,
 ) -> None:  # fmt: skip
     """Turns `d_out` into the gradient of `x`, in place."""
-    share = ONE / float32(len(width))
+    width, size = x.shape[1], len(piece)
+    inverse_width = ONE / float32(width)
     for i in range(len(d_out)):
-        unit = (load(x, i * len(width), width) - stats[i, 0]) * stats[i, 1]
-        d = load(d_out, i * len(width), width)
-        store(d_gain, 0, load(d_gain, 0, width) + d * unit)
-        store(d_shift, 0, load(d_shift, 0, width) + d)
-        d *= load(gain, 0, width)
-        d = d - total(d) * share - unit * (total(d * unit) * share)
-        store(d_out, i * len(width), d * stats[i, 1])
+        start, mean, scale = i * width, stats[i, 0], stats[i, 1]
+        d_sum, d_along_unit = ZERO, ZERO
+        for j in range(0, width, size):
+            unit = (load(x, start + j, piece) - mean) * scale
+            d = load(d_out, start + j, piece)
+            store(d_gain, j, load(d_gain, j, piece) + d * unit)
+            store(d_shift, j, load(d_shift, j, piece) + d)
+            d *= load(gain, j, piece)
+            d_sum += total(d)
+            d_along_unit += total(d * unit)
+            store(d_out, start + j, d)
+        for j in range(0, width, size):
+            unit = (load(x, start + j, piece) - mean) * scale
+            d = load(d_out, start + j, piece) - d_sum * inverse_width
+            store(d_out, start + j, (d - unit * (d_along_unit * inverse_width)) * scale)
 
 
 @inline
@@ -154,7 +178,7 @@ def _gelu(x: float32) -> tuple[float32, float32]:
 
 
 @kernel
-def gelu(x: Floats, bias: Floats, keys: Keys, rate: float32, slope: Floats) -> None:
+def gelu(x: Array32, bias: Array32, keys: Keys, rate: float32, slope: Array32) -> None:
     """x ← dropout(gelu(x + bias)), keeping the derivative in `slope`."""
     for i in range(len(x)):
         if rate > 0:
@@ -170,8 +194,8 @@ def gelu(x: Floats, bias: Floats, keys: Keys, rate: float32, slope: Floats) -> N
 
 @kernel
 def attend(
-    qkv: Floats, paths: Indices, sequence: Indices, position: Indices, keys: Keys, rate: float32,
-    weights: Floats, out: Floats, head: Lanes,
+    qkv: Array32, paths: Indices, sequence: Indices, position: Indices, keys: Keys, rate: float32,
+    weights: Array32, out: Array32, head: Lanes,
 ) -> None:  # fmt: skip
     """Causal attention for the first `len(out)` rows. `weights` is (rows, length · heads)."""
     size, width = len(head), out.shape[1]
@@ -209,8 +233,8 @@ def attend(
 
 @kernel
 def attend_backward(
-    qkv: Floats, paths: Indices, sequence: Indices, position: Indices, keys: Keys, rate: float32,
-    weights: Floats, out: Floats, d_out: Floats, d_qkv: Floats, head: Lanes,
+    qkv: Array32, paths: Indices, sequence: Indices, position: Indices, keys: Keys, rate: float32,
+    weights: Array32, out: Array32, d_out: Array32, d_qkv: Array32, head: Lanes,
 ) -> None:  # fmt: skip
     size, width = len(head), out.shape[1]
     heads, scale = width // size, ONE / np.sqrt(float32(size))
@@ -236,7 +260,7 @@ def attend_backward(
 
 
 @kernel
-def cross_entropy(logits: Floats, targets: NDArray[np.uint8], losses: Floats) -> None:
+def cross_entropy(logits: Array32, targets: Indices, losses: Array32) -> None:
     """Write each row's loss, and turn its logits into their gradient."""
     for i in range(len(logits)):
         top = logits[i, 0]

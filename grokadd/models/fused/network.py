@@ -5,25 +5,32 @@ also writes the gradients of the operation's parameters.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 
+from grokadd.models.config import ModelConfig
 from grokadd.models.fused import kernels
-from grokadd.models.fused.kernels import Floats, Keys
+from grokadd.models.fused.kernels import Array32, Keys
 from grokadd.models.fused.packing import Rows
-from grokadd.models.transformer import Transformer
-from grokadd.tasks.names import HEADS
-from smoothrate._runkit.simd import lanes
+from smoothrate._runkit.simd import Lanes, lanes
 
-Backward = Callable[[Floats], Floats]
-Step = tuple[Floats, Backward]
+Backward = Callable[[Array32], Array32]
+Step = tuple[Array32, Backward]
 
+LONGEST_VECTOR = 256  # floats; longer ones compile slowly, and past 1,000 not at all
 _CACHE_LINE = 16  # floats
 _NO_KEYS = np.empty(0, np.uint32)
 
 
-def _multiply(left: Floats, right: Floats, out: Floats) -> Floats:
+@cache
+def _piece_of_row(width: int) -> Lanes:
+    """The longest vector that divides a row."""
+    return lanes(next(size for size in range(LONGEST_VECTOR, 0, -1) if width % size == 0))
+
+
+def _multiply(left: Array32, right: Array32, out: Array32) -> Array32:
     # At these sizes torch's BLAS is faster than NumPy's.
     torch.mm(torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(out))
     return out
@@ -42,7 +49,7 @@ class Scratch:
             self._memory = memory[-(memory.ctypes.data // 4) % _CACHE_LINE :]
         self._used = 0
 
-    def take(self, rows: int, columns: int) -> Floats:
+    def take(self, rows: int, columns: int) -> Array32:
         start, size = self._used, rows * columns
         self._used += size + -size % _CACHE_LINE
         if self._used > len(self._memory):
@@ -58,18 +65,18 @@ class Pass:
 
     def __init__(
         self,
-        model: Transformer,
-        weights: dict[str, Floats],
-        gradients: dict[str, Floats],
+        config: ModelConfig,
+        weights: dict[str, Array32],
+        gradients: dict[str, Array32],
         rows: Rows,
         scratch: Scratch,
         seed: int | None = None,
         offset: int = 0,
     ) -> None:
-        self.model, self.weights, self.gradients, self.rows = model, weights, gradients, rows
-        self.rate = np.float32(0 if seed is None else model.dropout)
+        self.config, self.weights, self.gradients, self.rows = config, weights, gradients, rows
+        self.dropout = np.float32(0 if seed is None else config.dropout)
         self.seed, self.site, self.sequence = seed, 0, rows.sequence + np.int32(offset)
-        self.width, self.head = lanes(model.width), lanes(model.width // HEADS)
+        self.piece, self.head = _piece_of_row(config.width), lanes(config.head_width)
         scratch.reset()
         self.take = scratch.take
 
@@ -77,24 +84,24 @@ class Pass:
         """Logits of the scored rows."""
         backwards: list[Backward] = []
 
-        def then(step: Step) -> Floats:
+        def then(step: Step) -> Array32:
             backwards.append(step[1])
             return step[0]
 
         x = then(self._embed())
-        depth = len(self.model.layers)
+        depth = self.config.layers
         for index in range(depth):
             name = f"layers.{index}."
             # Nothing attends to the last layer's output, so only its scored rows are needed.
             count = self.rows.scored if index == depth - 1 else len(x)
             x = then(self._block(x, self._attention, name, "norm1", "out", count))
             x = then(self._block(x, self._hidden, name, "norm2", "down", count))
-        if self.model.prenorm:
+        if self.config.prenorm:
             x = then(self._norm(x, "norm"))
         logits = then(self._product(x, "head"))
         kernels.add_bias(logits, self.weights["head.bias"])
 
-        def backward(d: Floats) -> Floats:
+        def backward(d: Array32) -> Array32:
             for step in reversed(backwards):
                 d = step(d)
             return d
@@ -102,81 +109,83 @@ class Pass:
         return logits, backward
 
     def _next_keys(self) -> Keys:
-        if not self.rate:
+        if not self.dropout:
             return _NO_KEYS
         self.site += 1
         return kernels.dropout_keys(self.seed, self.site, self.sequence, self.rows.position)
 
     def _embed(self) -> Step:
         token, position = self.rows.token, self.rows.position
-        x = self.take(len(token), self.model.width)
+        x = self.take(len(token), self.config.width)
         table, places = self.weights["embedding.weight"], self.weights["positions"]
         kernels.embed(table, places, token, position, x)
 
-        def backward(d: Floats) -> Floats:
-            kernels.scatter_add(d, token, self.gradients["embedding.weight"], self.width)
-            if self.model.prenorm:
-                kernels.scatter_add(d, position, self.gradients["positions"], self.width)
+        def backward(d: Array32) -> Array32:
+            kernels.scatter_add(d, token, self.gradients["embedding.weight"])
+            if self.config.prenorm:
+                kernels.scatter_add(d, position, self.gradients["positions"])
             return d
 
         return x, backward
 
-    def _product(self, x: Floats, name: str) -> Step:
+    def _product(self, x: Array32, name: str) -> Step:
         """A linear layer. The next kernel adds its bias, whose gradient is taken here."""
         weight = self.weights[name + ".weight"]
 
-        def backward(d: Floats) -> Floats:
+        def backward(d: Array32) -> Array32:
             kernels.add_rows(d, self.gradients[name + ".bias"])
             _multiply(d.T, x, self.gradients[name + ".weight"])
             return _multiply(d, weight, self.take(*x.shape))
 
         return _multiply(x, weight.T, self.take(len(x), len(weight))), backward
 
-    def _norm(self, x: Floats, name: str) -> Step:
+    def _norm(self, x: Array32, name: str) -> Step:
         gain, shift = self.weights[name + ".weight"], self.weights[name + ".bias"]
         out, stats = self.take(*x.shape), self.take(len(x), 2)
-        kernels.norm(x, gain, shift, out, stats, self.width)
+        kernels.norm(x, gain, shift, out, stats, self.piece)
 
-        def backward(d: Floats) -> Floats:
+        def backward(d: Array32) -> Array32:
             d_gain, d_shift = self.gradients[name + ".weight"], self.gradients[name + ".bias"]
-            kernels.norm_backward(d, x, stats, gain, d_gain, d_shift, self.width)
+            kernels.norm_backward(d, x, stats, gain, d_gain, d_shift, self.piece)
             return d
 
         return out, backward
 
-    def _attention(self, x: Floats, layer: str, count: int) -> Step:
+    def _attention(self, x: Array32, layer: str, count: int) -> Step:
         rows = self.rows
         qkv, product_backward = self._product(x, layer + "qkv")
         kernels.add_bias(qkv, self.weights[layer + "qkv.bias"])
-        weights = self.take(count, rows.paths.shape[1] * HEADS)
-        out = self.take(count, self.model.width)
-        layout = (rows.paths, rows.sequence, rows.position, self._next_keys(), self.rate)
+        weights = self.take(count, rows.paths.shape[1] * self.config.heads)
+        out = self.take(count, self.config.width)
+        layout = (rows.paths, rows.sequence, rows.position, self._next_keys(), self.dropout)
         kernels.attend(qkv, *layout, weights, out, self.head)
 
-        def backward(d: Floats) -> Floats:
+        def backward(d: Array32) -> Array32:
             d_qkv = self.take(*qkv.shape)
             kernels.attend_backward(qkv, *layout, weights, out, d, d_qkv, self.head)
             return product_backward(d_qkv)
 
         return out, backward
 
-    def _hidden(self, x: Floats, layer: str, count: int) -> Step:
+    def _hidden(self, x: Array32, layer: str, count: int) -> Step:
         hidden, product_backward = self._product(x[:count], layer + "up")
         slope = self.take(*hidden.shape)
-        kernels.gelu(hidden, self.weights[layer + "up.bias"], self._next_keys(), self.rate, slope)
+        kernels.gelu(
+            hidden, self.weights[layer + "up.bias"], self._next_keys(), self.dropout, slope
+        )
         return hidden, lambda d: product_backward(np.multiply(d, slope, out=d))
 
     def _block(
         self,
-        stream: Floats,
-        inner: Callable[[Floats, str, int], Step],
+        stream: Array32,
+        inner: Callable[[Array32, str, int], Step],
         layer: str,
         norm: str,
         projection: str,
         count: int,
     ) -> Step:
         """stream + dropout(projection(inner(stream))), with its norm before or after."""
-        prenorm = self.model.prenorm
+        prenorm = self.config.prenorm
         x = stream
         if prenorm:
             x, norm_backward = self._norm(stream, layer + norm)
@@ -184,16 +193,16 @@ class Pass:
         out, projection_backward = self._product(x, layer + projection)
         keys = self._next_keys()
         kernels.add_residual(
-            out, self.weights[f"{layer}{projection}.bias"], stream, keys, self.rate
+            out, self.weights[f"{layer}{projection}.bias"], stream, keys, self.dropout
         )
         if not prenorm:
             out, norm_backward = self._norm(out, layer + norm)
 
-        def backward(d_sum: Floats) -> Floats:
+        def backward(d_sum: Array32) -> Array32:
             d = d_sum = d_sum if prenorm else norm_backward(d_sum)
-            if self.rate:
+            if self.dropout:
                 d = self.take(*d_sum.shape)
-                kernels.drop(d_sum, keys, self.rate, d)
+                kernels.drop(d_sum, keys, self.dropout, d)
             d = inner_backward(projection_backward(d))
             if prenorm:
                 d = norm_backward(d)

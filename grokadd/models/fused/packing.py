@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.tasks.problems import Ids, Tokens
+from grokadd.tasks.sequences import Positions, Sequences, Tokens
 from smoothrate._runkit.jit import kernel
 
 
@@ -23,13 +23,13 @@ class Rows(NamedTuple):
     paths: NDArray[np.int32]  # (sequences, length): the row of each token
 
 
-def pack(tokens: Tokens, first: Ids, stop: Ids, share: bool) -> Rows:
-    """Rows for positions below `stop`; those from `first` on are scored."""
-    return Rows(*_pack(tokens, first, stop, share))
+def pack(sequences: Sequences, share: bool) -> Rows:
+    """Rows for all positions up to the last that is scored."""
+    return Rows(*_pack(sequences.tokens, sequences.first, sequences.stop, share))
 
 
 @kernel
-def _pack(tokens: Tokens, first: Ids, stop: Ids, share: bool) -> tuple:
+def _pack(tokens: Tokens, first: Positions, stop: Positions, share: bool) -> tuple:
     token, position, sequence = np.empty((3, stop.sum()), np.int32)
     paths = np.empty(tokens.shape, np.int32)
     scored, count = 0, (stop - first).sum()

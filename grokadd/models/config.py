@@ -1,0 +1,69 @@
+"""The sizes of a transformer. Free of torch, so that bad settings are refused at once."""
+
+from dataclasses import dataclass
+
+from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
+
+ARCHITECTURES = ("paper", "prenorm")
+MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 64, 60_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Everything that `Transformer` and the fused engine need to know of a model's shape.
+
+    Arguments:
+        vocabulary: The number of token ids.
+        max_length: The number of positions.
+        width: The size of the residual stream, a multiple of `heads`.
+        layers: The number of layers.
+        heads: Attention heads in each layer.
+        ffn: The width of the feed-forward layers; by default four times `width`.
+        architecture: "paper" (post-norm, sinusoidal positions) or "prenorm" (learned positions).
+        dropout: The probability of dropping an activation in training.
+    """
+
+    vocabulary: int
+    max_length: int
+    width: int
+    layers: int
+    heads: int = 4
+    ffn: int | None = None
+    architecture: str = "prenorm"
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_integer("heads", self.heads, 1, MAX_WIDTH)
+        check_integer("width", self.width, self.heads, MAX_WIDTH)
+        if self.width % self.heads:
+            raise InputError(
+                f"width is {self.width}; give a multiple of {self.heads}, the head count"
+            )
+        check_integer("layers", self.layers, 1, MAX_LAYERS)
+        check_integer("ffn", self.ffn_width, 1, MAX_WEIGHTS)
+        for name in ("vocabulary", "max_length"):
+            check_integer(name, getattr(self, name), 1, MAX_WEIGHTS // self.width)
+        if self.layer_weights > MAX_WEIGHTS:
+            raise InputError(
+                f"width {self.width} and {self.layers} layers make {self.layer_weights:,} weights; "
+                f"lower either, to stay within {MAX_WEIGHTS:,}"
+            )
+        check_choice("architecture", self.architecture, ARCHITECTURES)
+        check_real("dropout", self.dropout, 0, 0.9999)
+
+    @property
+    def ffn_width(self) -> int:
+        return 4 * self.width if self.ffn is None else self.ffn
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def prenorm(self) -> bool:
+        return self.architecture == "prenorm"
+
+    @property
+    def layer_weights(self) -> int:
+        """The entries of all the layers' matrices."""
+        return self.layers * self.width * (4 * self.width + 2 * self.ffn_width)

@@ -1,0 +1,52 @@
+"""What training and scoring ask of a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Parameters that the optimiser treats alike.
+
+    Arguments:
+        name: Names the group's state in a checkpoint.
+        role: Muon updates a "matrix" group, whose members have one shape. Beside Muon, AdamW
+            updates "embedding" and "other" groups, each role at its own learning rate.
+        parameters: The members. Each parameter of a model is in exactly one group.
+        blocks: Each member is this many matrices stacked by rows, which Muon treats apart.
+    """
+
+    name: str
+    role: Literal["matrix", "embedding", "other"]
+    parameters: list[nn.Parameter]
+    blocks: int = 1
+
+
+class Model(nn.Module):
+    """A causal model: `forward` maps tokens (batch, length) to logits (batch, length, vocabulary).
+
+    A subclass writes `forward`, and keeps its table of token vectors as `embedding`.
+    """
+
+    embedding: nn.Embedding
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    def number_embeddings(self, number_tokens: Sequence[int]) -> Tensor:
+        """A copy, on the CPU, of the vectors of a task's `number_tokens`: (numbers, width)."""
+        return self.embedding.weight.detach()[list(number_tokens)].cpu()
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """By default no parameter is left to Muon."""
+        table = self.embedding.weight
+        others = [parameter for parameter in self.parameters() if parameter is not table]
+        return [
+            ParameterGroup("embedding", "embedding", list(self.embedding.parameters())),
+            ParameterGroup("other", "other", others),
+        ]

@@ -1,0 +1,21 @@
+"""What a user may choose for a study. Free of numerics, so that `--help` can import it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySettings:
+    recipe: str = "study"
+    """study, fast or paper. The grokking study has a recipe of its own."""
+    repeats: int = 3
+    """Seeds of each run."""
+    steps: int | None = None
+    """Updates of each run; by default the recipe's."""
+    optimizer: str | None = None
+    """muon or adamw; by default the recipe's."""
+    lr: float | None = None
+    """Peak learning rate; by default the recipe's, or that of an optimizer other than its own."""
+    dropout: float | None = None
+    """Dropout probability; by default the recipe's."""
+    seed: int = 0
+    """The first seed; the others follow it."""

@@ -1,0 +1,123 @@
+"""The paper's task: `BOS a + b = c EOS` for the million pairs of numbers up to 999.
+
+The groups are the nine cells: the problems whose operands have given numbers of digits.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grokadd.tasks.carries import carry_counts
+from grokadd.tasks.names import CELLS, DIRECTIONS, IMBALANCED_MIX, OPERANDS, SIGNS
+from grokadd.tasks.questions import parse_question
+from grokadd.tasks.sequences import Tokens
+from grokadd.tasks.task import Answers, Count, Marks, Problems, Task, count
+from grokadd.tasks.tokens import (
+    BOS,
+    EOS,
+    EQUALS,
+    NUMBER_TOKENS,
+    OPERATOR,
+    PAD,
+    VOCABULARY,
+    decode_number,
+    encode_numbers,
+)
+from smoothrate._runkit.checks import check_choice
+
+_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_NUMBERS_OF_LENGTH = {"1": range(10), "2": range(10, 100), "3": range(100, 1000)}
+_TENTHS = {"train": (0, 8), "validation": (8, 9), "test": (9, 10)}
+
+
+def _operand_ranges(cell: str) -> tuple[range, range]:
+    return _NUMBERS_OF_LENGTH[cell[0]], _NUMBERS_OF_LENGTH[cell[3]]
+
+
+def _shuffle_keys(ids: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    # SplitMix64. Stored runs name their split by its seed, and NumPy's streams may change.
+    keys = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+@lru_cache(maxsize=2 * len(CELLS))
+def _shuffled_cell(cell: str, seed: int) -> Problems:
+    first, second = _operand_ranges(cell)
+    ids = np.add.outer(OPERANDS * np.array(first), second).ravel()
+    problems = np.stack(np.divmod(ids[np.argsort(_shuffle_keys(ids, seed))], OPERANDS), axis=1)
+    problems.flags.writeable = False  # every caller shares it
+    return problems
+
+
+def _column(token: int, rows: int) -> Tokens:
+    return np.full((rows, 1), token, np.int32)
+
+
+@dataclass(frozen=True)
+class ThreeDigits(Task):
+    """Each cell is split 80/10/10.
+
+    Arguments:
+        operation: "add", "sub" or "mul".
+        direction: Cut numbers into tokens from the left ("l2r") or from the right ("r2l").
+    """
+
+    operation: str = "add"
+    direction: str = "l2r"
+
+    vocabulary = VOCABULARY
+    max_length = 20
+    longest_reply = 7  # no true reply has more than 6 tokens
+    number_tokens = range(NUMBER_TOKENS)
+    pad_token = PAD
+    end_token = EOS
+    groups = CELLS
+    curriculum_groups = IMBALANCED_MIX
+
+    def __post_init__(self) -> None:
+        check_choice("operation", self.operation, SIGNS)
+        check_choice("tokens", self.direction, DIRECTIONS)
+
+    def problems(self, split: str, group: str, seed: int) -> Problems:
+        cell = _shuffled_cell(group, seed)
+        start, stop = (tenths * len(cell) // 10 for tenths in _TENTHS[split])
+        return cell[start:stop]
+
+    def training_size(self, group: str, seed: int) -> int:
+        first, second = _operand_ranges(group)
+        return len(first) * len(second) * _TENTHS["train"][1] // 10
+
+    def answers(self, problems: Problems) -> Answers:
+        return _OPERATORS[self.operation](*problems.T)
+
+    def prompts(self, problems: Problems) -> Tokens:
+        a, b = (encode_numbers(operands, self.direction) for operands in problems.T)
+        start, sign, equals = (_column(token, len(a)) for token in (BOS, OPERATOR, EQUALS))
+        return np.hstack([start, a, sign, b, equals])
+
+    def replies(self, problems: Problems, answers: Answers) -> Tokens:
+        return np.hstack([encode_numbers(answers, self.direction), _column(EOS, len(answers))])
+
+    def decode(self, reply: Sequence[int]) -> int | None:
+        return decode_number(reply, signed=self.operation == "sub")
+
+    def parse(self, text: str) -> tuple[tuple[int, ...], int | None]:
+        question = parse_question(text, self.operation)
+        return (question.a, question.b), question.expected
+
+    def extra_scores(
+        self, problems: Problems, correct: Marks, trained: Problems
+    ) -> Mapping[str, Count | Mapping[str, Count]]:
+        """Accuracy where the mirror image (b, a) was not trained on, and by carries."""
+        seen = np.zeros((OPERANDS, OPERANDS), bool)
+        seen[trained[:, 0], trained[:, 1]] = True
+        return {
+            "unmirrored": count(correct[~seen[problems[:, 1], problems[:, 0]]]),
+            "carries": carry_counts(problems, correct, self.operation),
+        }
