@@ -3,6 +3,7 @@ import json
 import resource
 import shutil
 import signal
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,10 @@ TINY = {
     "recipe": "study", "width": 16, "layers": 1, "batch": 32, "steps": 600, "eval_every": 75,
     "dropout": 0.1, "curriculum": "frozen", "device": "cpu", "threads": 1,
 }  # fmt: skip
+TORCHRUN = [
+    "--nnodes", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0",
+    "--local-addr", "127.0.0.1",
+]  # fmt: skip
 
 
 class Enough(Exception):
@@ -255,8 +260,7 @@ def test_two_ranks_match_one_process_through_a_frozen_phase_and_a_resume(tmp_pat
     # An odd batch gives the ranks unequal parts. A low rate keeps rounding from growing.
     settings = TINY | {"batch": 33, "steps": 200, "eval_every": 25, "lr": 0.001}
     alone = ga.train(tmp_path / "alone", **settings)
-    launch = ["--nnodes", 1, "--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint",
-              "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", COMMAND]  # fmt: skip
+    launch = [*TORCHRUN, "--nproc-per-node", 2, "-m", COMMAND]
     flags, folder = as_flags(settings), tmp_path / "pair"
     loopback = {"env": {"GLOO_SOCKET_IFNAME": "lo"}}
     process = start("torch.distributed.run", *launch, *flags, "--out", folder, **loopback)
@@ -275,3 +279,19 @@ def test_two_ranks_match_one_process_through_a_frozen_phase_and_a_resume(tmp_pat
     for name in ("embedding.weight", "layers.0.up.weight", "head.weight"):
         weights = (each.model.get_parameter(name) for each in (pair, alone))
         torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+
+
+def test_a_rank_ends_when_torchrun_is_killed(tmp_path):
+    (script := tmp_path / "rank.py").write_text(
+        "import os, time\n"
+        "from grokadd.training.ranks import join_ranks\n"
+        "with join_ranks('cpu'):\n"
+        "    print(os.getpid(), flush=True)\n"
+        "    time.sleep(100)\n"
+    )
+    with start("torch.distributed.run", *TORCHRUN, "--nproc-per-node", 1, script) as launcher:
+        rank = int(launcher.stdout.readline())
+        launcher.kill()
+        killed_at = time.monotonic()
+        launcher.stdout.read()  # the rank holds the pipe open for as long as it lives
+    assert time.monotonic() - killed_at < 50, f"rank {rank} lived on"

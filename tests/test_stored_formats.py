@@ -48,6 +48,16 @@ def test_a_checkpoint_resumes(stored, quick_ending):
     assert run.history[-1]["loss"] == pytest.approx(expected[-1]["loss"], rel=0.02)
 
 
+def test_an_interrupted_run_resumes_with_its_learning_rate_and_dropout(tmp_path, quick_ending):
+    """The first release wrote this folder. It gave AdamW the learning rate of the recipe's Muon."""
+    folder = shutil.copytree(FIXTURES / "interrupted-run", tmp_path / "run")
+    settings = {"recipe": "study", "width": 8, "layers": 1, "batch": 32, "steps": 40}
+    settings |= {"eval_every": 20, "dropout": 0.1, "optimizer": "adamw"}
+    run = ga.train(folder, device="cpu", **settings)
+    assert run.settings.lr == 0.008
+    assert run.history[1]["loss"] == pytest.approx(4.258817, rel=1e-5)  # as that release found
+
+
 @pytest.mark.parametrize(
     ("load", "folder", "file"),
     [

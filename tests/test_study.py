@@ -99,7 +99,7 @@ def test_small_arms_have_the_size_of_2d_2d():
         assert len(stacked(resolve(arm).problems("train"))) == 6480
 
 
-TINY = {"width": 8, "layers": 1, "batch": 16}
+TINY = {"width": 16, "layers": 1, "batch": 16}
 FLAGS = ["--steps", 4, "--repeats", 1, "--workers", 1]
 
 
@@ -151,9 +151,12 @@ def test_every_table_and_figure_builds(finished, tmp_path, monkeypatch):
     shutil.copytree(source, whole.run_folder("64x4", 0))
     for arm in ARMS.keys() - {"64x4"}:
         whole.run_folder(arm, 0).symlink_to(whole.run_folder("64x4", 0))
+    monkeypatch.setattr("grokadd.analysis.patching.PROBLEMS", 20)
     running.StudyFolder(whole, on_cluster=False).patch_helices()
     outcome = read_outcome(whole.run_folder("64x4", 0))
     assert outcome.patching["10"]["ablation"]["rank"] == 3
+    assert outcome.training_set == (800_000, 0)
+    monkeypatch.setattr(type(outcome), "training_set", (800_000, 0))
     monkeypatch.setattr(report, "read_outcome", lambda folder: outcome)
     monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
     printed = report.write_report(whole)
