@@ -148,6 +148,16 @@ def test_no_curve_is_merged_or_lost_for_its_name(names, tmp_path, capsys):
     assert fit(tmp_path, capsys, "model,n,error", curves)[0] == curves
 
 
+def test_unnamed_curves_that_share_their_seeds_are_noted(tmp_path, capsys):
+    assert "were averaged" in fit(tmp_path, capsys, "seed,n,error", {"0": 0.5, " 0": 0.25})[2]
+
+
+def test_numbered_splits_are_repeats(tmp_path, capsys):
+    exponents, _, notes = fit(tmp_path, capsys, "split,n,error", {"0": 0.5, "1": 0.6})
+    assert list(exponents) == ["curve"]
+    assert "--group 'split'" in notes
+
+
 def test_rows_that_are_commented_out_are_noted(tmp_path, capsys):
     exponents, _, notes = fit(tmp_path, capsys, "model,n,error", {"a": 0.5, "#a": 1, "# b": 1})
     assert exponents == {"a": 0.5}

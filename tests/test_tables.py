@@ -54,17 +54,10 @@ def test_any_text_gives_a_result_or_a_refusal(tmp_path_factory, text):
         assert read_matrix(path, None, None, "utf-8").ndim == 2
 
 
-@pytest.mark.parametrize(
-    ("rest", "words"),
-    [
-        ('2,5,"again\n4,3,\n8,2,\n', "line 3 opens a quote"),
-        ('2,5,"\n4,3,\n8,2,"\n', "line 3 opens a quote"),
-        ('2,5,"again\n4,3,\n8,2,"and again\n', "line 3 opens a quote"),
-    ],
-)
-def test_a_stray_quote_swallows_no_rows(rest, words, tmp_path):
-    (path := tmp_path / "t.csv").write_text("n,error,note\n1,9,\n" + rest)
-    with pytest.raises(InputError, match=words):
+@pytest.mark.parametrize(("first", "last"), [('"again', ""), ('"', '"'), ('"again', '"and again')])
+def test_a_stray_quote_swallows_no_rows(first, last, tmp_path):
+    (path := tmp_path / "t.csv").write_text(f"n,error,note\n1,9,\n2,5,{first}\n4,3,\n8,2,{last}\n")
+    with pytest.raises(InputError, match="line 3 opens a quote"):
         read_table(path, {"n"})
 
 

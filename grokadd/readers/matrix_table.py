@@ -23,7 +23,8 @@ def _without_top_row(table: Table) -> Table:
     """Two first rows look like data: pandas's header 0, 1, 2, …, and word2vec's count line."""
     (_, first), *rest = table.rows.items()
     numbered = [cell for cell in first if words(cell) not in ("", *ROW_NAMES)]
-    if table.separator == " " and first[1:] == [str(len(first) - 1), *[""] * (len(first) - 2)]:
+    is_count_line = len(first) > 2 and first[1] == str(len(first) - 1) and not any(first[2:])
+    if table.separator == " " and is_count_line:
         header = ["word", *[""] * (len(first) - 1)]
     elif len(numbered) > 1 and _counts_up(numbered) and not any(table.header) and table.separator:
         header = first
@@ -66,7 +67,7 @@ def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
     for line, label in labels.items():
         key = label if is_vocabulary else re.sub(r"[.,]0*$", "", label)
         if lines.setdefault(key, line) != line and key.isdecimal():
-            raise InputError(f"{table.unit} {line} repeats the number {label}; keep one row")
+            raise InputError(f"{table.unit} {line} repeats the number {label} in column {index + 1}, " f"which labels the rows; keep one row")
     reach = next(number for number in range(len(lines) + 1) if str(number) not in lines)
     if reach < min(len(labels), count or (2 if is_vocabulary else len(labels))):
         raise InputError(

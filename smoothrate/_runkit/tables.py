@@ -84,11 +84,12 @@ def blaming(path: Path, notes: Collection[str] = ()) -> Iterator[None]:
 
 def _find_quote(sample: list[str], separator: str) -> str:
     """The double quote, unless only single quotes enclose whole cells."""
-    edge = re.escape(separator)
-    sample = [line for line in sample if "'" in line or '"' in line]
-    cells = (re.compile(rf"(^|{edge}) ?{q}([^{q}]|{q}{q})*{q}({edge}|$)") for q in "\"'")
-    double, single = (any(map(cell.search, sample)) for cell in cells)
-    return "'" if single and not double else '"'
+    start, end = rf"(^|{re.escape(separator)}) ?", rf"({re.escape(separator)}|$)"
+    opener, single = re.compile(f"{start}'"), re.compile(f"{start}'([^']|'')*'{end}")
+    double = re.compile(f'{start}"([^"]|"")*"{end}')
+    opened = [line for line in sample if "'" in line and opener.search(line)]
+    is_single = opened and all(map(single.search, opened)) and not any(map(double.search, sample))
+    return "'" if is_single else '"'
 
 
 def _split(lines: list[str], separator: str, quote: str, is_data: RowTest) -> Rows:
@@ -113,8 +114,8 @@ def _split(lines: list[str], separator: str, quote: str, is_data: RowTest) -> Ro
             raise InputError(
                 f"line {start} opens a quote that it does not close, or has a huge cell; mend it"
             ) from None
-    rows = {n: [cell.strip(" \t\xa0\u200b\ufeff") for cell in cells] for n, cells in rows.items()}
-    return {n: cells for n, cells in rows.items() if any(cell.strip("-:=`\n") for cell in cells)}
+    rows = {n: [cell.strip(" \t\0\xa0\u200b\ufeff") for cell in cells] for n, cells in rows.items()}
+    return {n: cells for n, cells in rows.items() if "".join(cells).strip("-:=`\n")}
 
 
 def _find_separator(sample: list[str], choices: str, is_data: RowTest) -> str:
@@ -134,9 +135,10 @@ def _comments(rows: Rows, lines: list[str], data: list[int]) -> set[int]:
     """Lines that start with #, unless that starts a new name in a column of names: "#2 wide"."""
     if not (marked := {line for line, cells in rows.items() if _COMMENT.match(cells[0])}):
         return marked
-    names = {rows[line][0] for line in data if line not in marked}
-    widths = {len(rows[line]) for line in data if line not in marked}
-    if names and all(is_numeral(name) or not any(map(str.isalpha, name)) for name in names):
+    others = [rows[line] for line in data if line not in marked]
+    names, widths = {cells[0] for cells in others}, {*map(len, others)}
+    has_words = any(any(map(str.isalpha, name)) and not is_numeral(name) for name in names)
+    if others and not (has_words and len(names) < len(others)):
         return marked
     return marked - {
         line

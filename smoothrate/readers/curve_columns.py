@@ -12,13 +12,13 @@ SIZES = {"n", "size", "sizes", "samples", "sample size", "examples", "tokens", "
 _ERRORS = {"risk", "error", "errors", "mse", "loss", "err", "rmse", "mae", "y"}
 _ACCURACIES = {"accuracy", "acc"}
 _GROUPS = {"estimator", "model", "method", "algorithm", "curve", "name", "series", "group"}
-_SUBSETS = {"split", "dataset", "corpus", "task"}
+_SUBSETS = {"split", "dataset", "corpus", "task"}  # these name curves if they hold text
 # Each role's names, in order of preference.
 _NAMES = {
     "size": (SIZES, {"step", "steps"}),
     "error": (_ERRORS, _ACCURACIES, {"value"}),
     "repeat": ({"repeat", "seed", "rep", "run", "trial", "replicate", "fold"}, {"random state"}),
-    "group": (_GROUPS, _SUBSETS),
+    "group": (_GROUPS,),
 }
 _NOT_THE_THING = {"std", "sd", "se", "stderr", "standard", "var", "variance", "ci", "batch", "time"}
 

@@ -115,10 +115,10 @@ def _curve_names(table: Table, index: int, slots: dict[int, tuple[float, str]]) 
 
 def _without_copies(points: list[Point]) -> list[Point]:
     """Copies would narrow the interval. Repeats that tie by chance, here and there, are kept."""
-    counts = Counter(points)
     one_a_size = {point[0]: point for point in points}
-    if len({point[:2] for point in points}) == len(one_a_size):
+    if all(one_a_size[size][1] == error for size, error, _ in points):
         return list(one_a_size.values())
+    counts = Counter(points)
     return list(counts) if points[0][2] or min(counts.values()) > 1 else points
 
 
@@ -165,6 +165,9 @@ def _curves(table: Table, asked: Columns) -> CurveFile:
         kept = _without_copies(found)
         if copies := len(found) - len(kept):
             notes.append(f"left out, as duplicates: {copies} row(s) of {name or 'the curve'}")
+        if roles["repeat"] and len({(n, repeat) for n, _, repeat in kept}) < len(kept):
+            notes.append(f"{name or 'the curve'} has several errors for one size and repeat; they "
+                         "were averaged, so give --group if they belong to different curves")  # fmt: skip
         repeats = [point[2] for point in kept if roles["repeat"]]
         curves[name] = Series([point[0] for point in kept], [point[1] for point in kept], repeats)
     if unused := [header[i] for i in roles["unused"] if i not in group]:
