@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks import addition, fourier, rate, scaling
+from benchmarks import addition, fourier, rate, readers, scaling
 from benchmarks.timing import COLUMNS, Setup
 from smoothrate._runkit.checks import check_choice, check_integer
 from smoothrate._runkit.command import run_command
@@ -20,6 +20,7 @@ GROUPS = {
     "step": (COLUMNS, addition.step),
     "accuracy": (COLUMNS, addition.time_to_accuracy),
     "scoring": (COLUMNS, addition.scoring),
+    "readers": (COLUMNS, readers.against_csv),
     "shares": (scaling.SHARE_COLUMNS, scaling.shares),
     "growth": (scaling.GROWTH_COLUMNS, scaling.growth),
     "start": (scaling.START_COLUMNS, scaling.start_up),

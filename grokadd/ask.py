@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,12 +28,12 @@ class Flags:
     """The file's encoding, such as cp932; by default it is detected."""
 
 
-def _count_seen(pairs: list[tuple[int, int]], trained: "Problems") -> int:
+def _count_seen(problems: list[tuple[int, ...]], trained: "Problems") -> int:
     import numpy as np
 
-    nearby = trained[np.isin(trained[:, 0], [a for a, _ in pairs])]
+    nearby = trained[np.isin(trained[:, 0], [operands[0] for operands in problems])]
     known = set(map(tuple, nearby.tolist()))
-    return sum(pair in known for pair in pairs)
+    return sum(tuple(operands) in known for operands in problems)
 
 
 def main(flags: Flags) -> None:
@@ -44,28 +43,23 @@ def main(flags: Flags) -> None:
     from grokadd.readers.problem_file import read_problems
     from grokadd.storage.run import load_run
     from grokadd.tasks.names import SIGNS
-    from grokadd.tasks.questions import parse_question
 
-    run = load_run(flags.run)
-    operation = run.settings.operation
-    parse = partial(parse_question, operation=operation)
-    asked, questions = list(flags.problems), [*map(parse, flags.problems)]
+    run, asked = load_run(flags.run), list(flags.problems)
     if flags.file is not None:
-        asked += read_problems(flags.file, flags.encoding, SIGNS[operation], parse).values()
-        questions += map(parse, asked[len(questions) :])
+        sign = SIGNS[run.settings.operation]
+        asked += read_problems(flags.file, flags.encoding, sign, run.task.parse).values()
     replies = run.answer(asked)
     print("\n".join("?" if reply is None else str(reply) for reply in replies))
-    scored = [
-        (q, reply) for q, reply in zip(questions, replies, strict=True) if q.expected is not None
-    ]
+    scored, matches = [], 0
+    for (operands, expected), reply in zip(map(run.task.parse, asked), replies, strict=True):
+        if expected is not None:
+            scored.append(operands)
+            matches += expected == reply
     if scored:
-        matches = sum(question.expected == reply for question, reply in scored)
-        seen = _count_seen([(q.a, q.b) for q, _ in scored], run.problems("train"))
-        print(
-            f"{matches} of {len(scored)} match the answers given; "
-            f"{seen} of the {len(scored)} were in training",
-            file=sys.stderr,
-        )
+        print(f"{matches} of {len(scored)} match the answers given", file=sys.stderr)
+        if not run.task.drawn:  # a task that draws its problems keeps no list of them
+            seen = _count_seen(scored, run.problems("train"))
+            print(f"{seen} of the {len(scored)} were in training", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,10 @@ def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
     for line, label in labels.items():
         key = label if is_vocabulary else re.sub(r"[.,]0*$", "", label)
         if lines.setdefault(key, line) != line and key.isdecimal():
-            raise InputError(f"{table.unit} {line} repeats the number {label} in column {index + 1}, " f"which labels the rows; keep one row")
+            raise InputError(
+                f"{table.unit} {line} repeats the number {label} in column {index + 1}, "
+                f"which labels the rows; keep one row"
+            )
     reach = next(number for number in range(len(lines) + 1) if str(number) not in lines)
     if reach < min(len(labels), count or (2 if is_vocabulary else len(labels))):
         raise InputError(

@@ -202,19 +202,19 @@ def _from_text(text: str, known: Collection[str], is_data: RowTest, wanted: str)
         return words(next(filter(None, rows[line])))
 
     table, names = Table(header, {}, [], separator), [*map(words, header)]
-    totals = _SUMMARIES
+    totals, width, data_lines = _SUMMARIES, len(header), set(data)
     if label(data[-1]) in totals:  # "mean" may also be the name of a curve
         totals = totals - {*map(label, data[:-1])}
     for line, cells in rows.items():
         if line in comments or line == top:
             continue
-        padded = (cells + [""] * len(header))[: len(header)]
+        padded = cells if len(cells) == width else (cells + [""] * width)[:width]
         is_footer = line > data[-1] and not (numeric and any(map(is_numeral, cells)))
-        if any(names) and not is_data(cells) and [*map(words, padded)] == names:
+        if any(names) and line not in data_lines and [*map(words, padded)] == names:
             continue  # the header again, as in files that were joined
         if line < first or is_footer or (line >= data[-1] and label(line) in totals):
             table.margins[line] = cells
-        elif any(cells[len(header) :]):
+        elif any(cells[width:]):
             raise InputError(
                 f"line {line} has more cells than the header; quote cells that hold the separator"
             )

@@ -76,8 +76,10 @@ def _numbers(
     """By line. An error may be blank, as for a failed fit, and a size 0, as for a first step."""
     cells = {line: text for line, text in table.column(index).items() if text or is_size}
     mark, name = mark or _decimal_mark(cells, is_size, hint), table.header[index]
-    parsed = {line: parse_numeral(text, mark) for line, text in cells.items()}
-    values = {line: math.nan if value is None else value for line, value in parsed.items()}
+    values = {
+        line: math.nan if (value := parse_numeral(text, mark)) is None else value
+        for line, text in cells.items()
+    }
     cure = "give a finite number above 0"
     if not is_size and is_accuracy(name):
         whole = 100 if sum(value > 1 for value in values.values()) > len(values) / 2 else 1
