@@ -74,11 +74,9 @@ def _number_tokens(path: Path, model: str, count: int, leading_space: bool) -> l
     def token(number: str, spaced: bool) -> int | None:
         if (space := pieces("0")[0][0]) in _SPACES:  # it adds a space itself, so look both forms up
             return tokenizer.token_to_id(space + number if spaced else number)
-        first, *rest = pieces(f" {number}" if spaced else number)
-        is_whole = not rest and tokenizer.decode([tokenizer.token_to_id(first)]).strip() == number
-        return (
-            tokenizer.token_to_id(first) if is_whole and (first[0] in _SPACES) == spaced else None
-        )
+        found = tokenizer.encode(f" {number}" if spaced else number, add_special_tokens=False)
+        is_whole = len(found.ids) == 1 and tokenizer.decode(found.ids).strip() == number
+        return found.ids[0] if is_whole and (found.tokens[0][0] in _SPACES) == spaced else None
 
     reach = 0
     for spaced in (True,) if leading_space else (False, True):

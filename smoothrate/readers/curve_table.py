@@ -100,7 +100,8 @@ def _curve_names(table: Table, index: int, slots: dict[int, tuple[float, str]]) 
     labels = {line: re.sub(r"^'(?=[=+\-@])", "", table.rows[line][index]) for line in slots}
     if any(labels.values()) and (blank := [line for line in labels if not labels[line]]):
         raise InputError(f"{table.unit} {blank[0]} names no {table.header[index]}; fill it in")
-    filled, spellings, names = defaultdict(set), defaultdict(list), {}
+    filled, spellings = defaultdict(set), defaultdict(list)
+    names: dict[str, str] = {}
     for line, label in labels.items():
         filled[label].add(slots[line])
     for label in filled:
@@ -168,8 +169,10 @@ def _curves(table: Table, asked: Columns) -> CurveFile:
         if copies := len(found) - len(kept):
             notes.append(f"left out, as duplicates: {copies} row(s) of {name or 'the curve'}")
         if roles["repeat"] and len({(n, repeat) for n, _, repeat in kept}) < len(kept):
-            notes.append(f"{name or 'the curve'} has several errors for one size and repeat; they "
-                         "were averaged, so give --group if they belong to different curves")  # fmt: skip
+            notes.append(
+                f"{name or 'the curve'} has several errors for one size and repeat; they were "
+                "averaged, so give --group if they belong to different curves"
+            )
         repeats = [point[2] for point in kept if roles["repeat"]]
         curves[name] = Series([point[0] for point in kept], [point[1] for point in kept], repeats)
     if unused := [header[i] for i in roles["unused"] if i not in group]:
