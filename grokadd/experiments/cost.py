@@ -21,16 +21,18 @@ from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.dry_run import Forecast, describe
 from smoothrate._runkit.folder import RESULT, Stopwatch
 
-REPORT_SECONDS = 3.0  # the helix fit and the figures, whatever the model
+REPORT_SECONDS = 4.0  # loading matplotlib and drawing the figures, whatever the model
 _LIBRARIES = 600 * 2**20  # bytes that torch, numba and the problems take
 _SAVED_BYTES_A_SECOND = 1e8
 _TIMED_PROBLEMS = 512
 _DECODING_PASSES = 3  # one for each token of a usual reply
+_WRONG_ANSWER_SECONDS = 2e-5  # to read its reply as a number, and to list it
+_PROCESS_SECONDS = 1.5  # for Python to start, and to unload torch at the end
 
 
 @dataclass(frozen=True)
 class Cost:
-    set_up: float  # seconds that a process spends once: loading kernels, and listing the problems
+    set_up: float  # seconds that a process spends once, as on loading the kernels
     seconds: float  # training, evaluations, the final test and the report
     memory: float  # bytes
 
@@ -79,12 +81,14 @@ def _scoring_seconds(trainer: Trainer, evaluations: int) -> float:
     if plan.recipe.early_stop:
         evaluation += marking(stacked(only(trainer.splits["validation"], plan.settings.cells)))
     test = stacked(trainer.splits["test"])
-    passes = 1 if _likely_to_learn(plan) else 1 + _DECODING_PASSES
-    return evaluations * evaluation + passes * marking(test)
+    final = marking(test)
+    if not _likely_to_learn(plan):
+        final += _DECODING_PASSES * final + _WRONG_ANSWER_SECONDS * len(test)
+    return evaluations * evaluation + final
 
 
 def estimate_cost(
-    plan: RunPlan, folder: Path, device: str, threads: int, budget: float = 1.0
+    plan: RunPlan, folder: Path, device: str, threads: int, budget: float = 2.0
 ) -> Cost:
     """What is left to do in `folder`. Steps are timed for about `budget` seconds."""
     from numba.core.event import install_timer
@@ -105,7 +109,7 @@ def estimate_cost(
     batch, settings = plan.recipe.batch, plan.settings
     at_once = batch if device == "cuda" else min(batch, 128 * threads)
     floats = parameters * (6 + batch / 128) + at_once * 10 * 60 * settings.width * settings.layers
-    return Cost(set_up, seconds, _LIBRARIES + 4 * floats)
+    return Cost(_PROCESS_SECONDS + set_up, seconds, _LIBRARIES + 4 * floats)
 
 
 def describe_run(plan: RunPlan, folder: Path, device: str, threads: int, start_up: float) -> str:
