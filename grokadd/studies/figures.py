@@ -15,7 +15,7 @@ Drawing = Callable[[Runs, dict[str, str]], "Figure | None"]  # None if its runs 
 _LINES = {
     "train": ("training accuracy", "--"),
     "test": ("test accuracy", "-"),
-    "helix_r2": ("helix R², T = 10", ":"),
+    "circular": ("variance on the circle", ":"),
 }
 
 
@@ -48,7 +48,9 @@ def cells_of_the_largest(runs: Runs, titles: dict[str, str]) -> "Figure | None":
     """The paper's Figure 2."""
     if not runs["64x16"]:
         return None
-    return accuracy_figure(runs["64x16"][0].run.history, 0, f"{titles['64x16']}, first seed")
+    run = runs["64x16"][0].run
+    embeddings = [run.embeddings(row["step"]) for row in run.history]
+    return accuracy_figure(run.history, 0, f"{titles['64x16']}, first seed", embeddings)
 
 
 def curriculum_helix(runs: Runs, titles: dict[str, str]) -> "Figure | None":

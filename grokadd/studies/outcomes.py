@@ -44,9 +44,8 @@ class Outcome:
     @cached_property
     def curves(self) -> dict[str, list[float]]:
         """On the cells that it was trained on."""
-        helix = [row["helix_r2"] for row in self.run.history]
         circle = [circular_share(self.run.embeddings(row["step"])) for row in self.run.history]
-        return learning_curves(self.run, self.cells) | {"helix_r2": helix, "circular": circle}
+        return learning_curves(self.run, self.cells) | {"circular": circle}
 
     @cached_property
     def grokking(self) -> Grokking:
