@@ -8,7 +8,7 @@ from grokadd.tasks.names import OPERANDS, SIGNS
 from smoothrate._runkit.checks import InputError
 
 _SPELLINGS = str.maketrans({"−": "-", "–": "-", "×": "*", "x": "*", "X": "*", "·": "*"})
-_NUMBER = r"(-?(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18}))"
+_NUMBER = r"(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,5}|\d{1,18}))"
 _PROBLEM = re.compile(rf"{_NUMBER}\s*([-+*])\s*{_NUMBER}\s*(?:=\s*(?:{_NUMBER}|\?)?)?")
 
 
