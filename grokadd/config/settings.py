@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from grokadd.tasks.names import CELLS
+from smoothrate._runkit.checks import check_integer
 
 CURRICULA = ("none", "frozen", "free")
+MAX_KEPT = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,14 @@ class Settings:
     """Fraction of the training split to use."""
     eval_every: int | None = None
     """Steps between evaluations; by default 20 a run, or one an epoch for the paper recipe."""
+    keep_every: int | None = None
+    """Keep the weights every so many steps, from step 0, for load_run(step=) and explain."""
     split_seed: int = 0
     """Seed of the 80/10/10 split."""
     seed: int = 0
     """Seed of the initial weights, the batches and dropout."""
+
+    def __post_init__(self) -> None:
+        if self.keep_every is not None:
+            steps = self.steps if isinstance(self.steps, int) else 0
+            check_integer("keep_every", self.keep_every, max(1, -(-steps // MAX_KEPT)), 10**9)

@@ -30,11 +30,12 @@ from grokadd.storage.files import (
     restore_damaged,
     write_history,
 )
+from grokadd.storage.kept import keep_weights
 from grokadd.storage.records import Evaluation
 from grokadd.storage.run import Run, load_run
 from grokadd.tasks.splits import stacked
 from grokadd.training.ranks import join_ranks
-from grokadd.training.trainer import Trainer
+from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim
@@ -168,8 +169,10 @@ def _train(
     ranks, saved_at = trainer.ranks, time.monotonic()
     bar = progress_bar("training", trainer.plan.steps, trainer.progress.step, shown)
     with bar, DeferredSignals() as signals:
+        if trainer.progress.step == 0:
+            _keep_if_due(trainer, folder)
         while trainer.progress.ending is None:
-            part = trainer.train_block()
+            part = _train_block(trainer, folder)
             overdue = time.monotonic() - saved_at > SAVE_SECONDS
             # Summed over ranks, so that all of them stop, or wait for a save, at the same step.
             wishes = part.new_tensor([signals.received is not None, overdue])
@@ -177,6 +180,7 @@ def _train(
             trainer.record_loss(loss)
             if evaluated := trainer.evaluation_due:
                 trainer.progress = ranks.from_leader(trainer.evaluate)
+            _keep_if_due(trainer, folder)  # before the checkpoint, so that a resumed run has it
             if evaluated or stopping or saving or trainer.progress.ending:
                 trainer.progress.seconds = clock.seconds
                 ranks.from_leader(lambda: _save(trainer, folder))
@@ -191,6 +195,24 @@ def _train(
                 break
     if trainer.progress.ending is None:  # another rank got the signal, or its handler returned
         raise KeyboardInterrupt
+
+
+def _train_block(trainer: Trainer, folder: Path) -> torch.Tensor:
+    """The same block as without `keep_every`, taken step by step if it may hold a kept step."""
+    if (trainer.plan.settings.keep_every or BLOCK) % BLOCK == 0:
+        return trainer.train_block()
+    losses = [trainer.train_block(limit=1)]
+    while trainer.progress.step % BLOCK and not trainer.evaluation_due:
+        _keep_if_due(trainer, folder)
+        losses.append(trainer.train_block(limit=1))
+    return torch.stack(losses).sum()
+
+
+def _keep_if_due(trainer: Trainer, folder: Path) -> None:
+    every, step = trainer.plan.settings.keep_every, trainer.progress.step
+    if every and (step % every == 0 or trainer.progress.ending):
+        weights = dict(trainer.model.state_dict())
+        trainer.ranks.from_leader(lambda: keep_weights(folder, step, weights))
 
 
 def _save(trainer: Trainer, folder: Path) -> None:

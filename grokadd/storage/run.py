@@ -1,7 +1,7 @@
 """A run, read back from its folder."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from grokadd.analysis.patching import intervene
 from grokadd.analysis.scoring import decode
+from grokadd.analysis.tracing import Edit, Trace, trace_model
 from grokadd.config.plan import KIND, RunPlan, plan_from_config
 from grokadd.config.settings import Settings
 from grokadd.models.engines import TorchEngine
@@ -26,6 +27,7 @@ from grokadd.storage.files import (
     read_history,
     read_result,
 )
+from grokadd.storage.kept import kept_steps, read_kept
 from grokadd.storage.records import Evaluation, RunResult
 from grokadd.tasks.names import SPLITS
 from grokadd.tasks.splits import only, stacked
@@ -51,6 +53,7 @@ class Run:
         result: The contents of `result.json`; None until the run has ended.
         plan: The settings, with the recipe, the task and the model's sizes that follow from them.
         snapshots: The number embeddings at each evaluation, which `embeddings` looks up.
+        step: The step whose weights `model` holds. `history` and `result` cover the whole run.
     """
 
     folder: Path
@@ -59,6 +62,7 @@ class Run:
     result: RunResult | None = field(repr=False)
     plan: RunPlan = field(repr=False)
     snapshots: Tensors = field(repr=False)
+    step: int
 
     @property
     def settings(self) -> Settings:
@@ -69,6 +73,11 @@ class Run:
     def task(self) -> Task:
         """What the model was trained on, with its tokens."""
         return self.plan.task
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """The steps whose weights `keep_every` kept, which `load_run` opens."""
+        return kept_steps(self.folder)
 
     def answer(self, problems: Iterable[str]) -> list[int | None]:
         """Decode greedily.
@@ -93,6 +102,27 @@ class Run:
         """
         tokens = read_typed(self.task, problems).encode().tokens
         return torch.from_numpy(tokens).long().to(self.model.device)
+
+    def trace(
+        self,
+        problems: Iterable[str],
+        edits: Mapping[str, Edit] | None = None,
+        *,
+        names: Collection[str] | None = None,
+    ) -> Trace:
+        """Run the model once, and read or edit its activations, named as in TransformerLens.
+
+        Arguments:
+            problems: Texts as for `encode`. "123+45=168" covers the answer's positions too.
+            edits: For a name such as "blocks.1.attn.hook_z", a function that returns the
+                activation's replacement, or changes it in place and returns None.
+            names: The activations to keep; by default all of them.
+
+        Returns:
+            A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its
+            edit. All are tensors without gradients, and shorter problems are padded on the right.
+        """
+        return trace_model(self.model, self.encode(problems), edits, names)
 
     def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
         """The residual stream after each layer, at the tokens `BOS a + b =`.
@@ -183,11 +213,12 @@ def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
     return curves
 
 
-def load_run(folder: str | PathLike[str]) -> Run:
+def load_run(folder: str | PathLike[str], step: int | None = None) -> Run:
     """Open a run folder, without writing to it.
 
     Arguments:
         folder: What `train` or `python -m grokadd.run` got as `out`.
+        step: Open the weights of this step, which `keep_every` kept; by default the latest.
 
     Returns:
         The `Run`. An unfinished one opens at its latest checkpoint.
@@ -198,15 +229,19 @@ def load_run(folder: str | PathLike[str]) -> Run:
     if (path / RESULT).exists():
         result = read_result(path, plan)
         weights, embeddings = (read_final(path, name, result) for name in (MODEL, EMBEDDINGS))
-        history = read_history(path, embeddings)
+        history, latest = read_history(path, embeddings), result["steps"]
     elif checkpoint := read_checkpoint(path, plan):
-        history = checkpoint.progress.history
+        history, latest = checkpoint.progress.history, checkpoint.progress.step
         weights, embeddings = checkpoint.weights, checkpoint.embeddings
     else:
         raise InputError(f"{path} holds no weights yet; let its training run first")
+    if step is not None and step != latest:
+        weights = read_kept(path, step)
     model = build_model(plan.model_config).eval()
     try:
         model.load_state_dict(weights)
     except RuntimeError:
         raise DamagedFile(f"the weights in {path} do not fit its {CONFIG}; restore it") from None
-    return Run(path, model, history, result, plan, embeddings)
+    return Run(
+        path, model, history, result, plan, embeddings, latest if step is None else int(step)
+    )
