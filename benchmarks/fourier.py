@@ -108,13 +108,13 @@ def against_numpy(setup: Setup) -> Iterator[list[str]]:
 
 def against_finufft(setup: Setup) -> Iterator[list[str]]:
     box, line = Anisotropic.from_offsets([1.2, 1.5, 2]), Mixed([[1]])
-    cases = [(DEFAULT, DEFAULT_TERMS), (box, 10**4), (box, 3 * 10**4), (line, 255), (line, 1023)]
+    cases = [(DEFAULT, DEFAULT_TERMS), (box, 10**4), (box, 3 * 10**4)]
+    cases += [(Anisotropic([[1.2], [1.5]]), 10**4), (line, 255), (line, 1023)]
     for space, terms in cases:
         case = Case(space, terms)
         peer = finufft_peer(case, setup.threads)
         sort = min((0, 1), key=lambda choice: seconds_of(partial(peer, choice)))
         ours, theirs = race(setup.rounds, case.ours, partial(peer, sort))
         require_agreement(case.name, np.abs(ours.output - theirs.output).max(), 1e-8)
-        is_default = space is DEFAULT
-        name = case.name + (", the default target" if is_default else f", {space.kind}")
-        yield row(name, "FINUFFT", ours, theirs, 1 if is_default else None)
+        name = case.name + (", the default target" if space is DEFAULT else f", {space.kind}")
+        yield row(name, "FINUFFT", ours, theirs, 1)

@@ -6,6 +6,8 @@
 - Each coordinate's harmonics are tabulated by rotation from one sine and cosine.
 - Terms that differ in their first factors only are summed first, so most cost one multiply-add.
 - A very high frequency is written r = 32q + m, which keeps the table in cache.
+
+A series that is dense in one to three coordinates goes to `fourier_grid.py` where that is cheaper.
 """
 
 import math
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import lanes, load, store, total, zeros
 from smoothrate._runkit.threads import over_ranges
+from smoothrate.functions.fourier_grid import FourierGrid
 from smoothrate.functions.spaces import Floats, Integers
 
 Places = NDArray[np.uint32]  # positions in the table of harmonics
@@ -27,6 +30,8 @@ _LANES = lanes(_POINTS)
 _RADIX = 32
 _SPLIT_FROM = 256
 _WORK_PER_PIECE = 50_000_000  # points × terms: a few milliseconds
+# Rough nanoseconds on one core for each point: in all, for a product and for a pair of table rows.
+_POINT_COST, _PRODUCT_COST, _HARMONIC_COST = 5, 0.07, 0.3
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(8, -1, -1))
 _COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
 
@@ -47,6 +52,7 @@ class FourierBasis:
         reach = np.abs(frequencies).max(axis=0, initial=0)
         order = np.argsort(-reach, kind="stable")[: np.count_nonzero(reach)]
         frequencies, columns, scales = frequencies[:, order], columns[order], np.ones(len(order))
+        self._grid = FourierGrid(frequencies, columns)
         if reach.max(initial=0) >= _SPLIT_FROM:
             frequencies, source, signs = _split_first(frequencies)
             factors = signs * factors[source]
@@ -57,15 +63,26 @@ class FourierBasis:
         product, self._products = _group_products(_table_rows(frequencies, reach))
         self._source, self._factors, self._product = source, factors, product
         self._grain = _POINTS * math.ceil(_WORK_PER_PIECE / (len(source) + 100) / _POINTS)
+        products = len(self._products[0])
+        self._cost = _POINT_COST + _PRODUCT_COST * products + _HARMONIC_COST * int(reach.sum())
+
+    def _layout(self, x: Floats, outputs: int) -> tuple[Floats, int, int, int]:
+        return x.reshape(-1), math.prod(x.shape[1:]), outputs, self._stride
 
     def _arguments(self, x: Floats, outputs: int) -> tuple[object, ...]:
-        layout = (x.reshape(-1), math.prod(x.shape[1:]), outputs, self._stride)
-        return (layout, self._coordinates, *self._products)
+        return (self._layout(x, outputs), self._coordinates, *self._products)
+
+    def interpolates(self, points: int) -> bool:
+        """Whether `combine` uses a grid for so many points. Counts decide it, never a clock."""
+        return self._grid.cost(points) < self._cost * points
 
     def combine(self, coefficients: Floats, x: Floats, outputs: int = 1) -> Floats:
         """Σ_r c_r·ψ_r at each point, (len(x), outputs). `x` is C-contiguous."""
-        weights = np.bincount(self._product, self._factors * coefficients[self._source])
         values = np.empty((len(x), outputs))
+        if self.interpolates(values.size):
+            self._grid.combine(coefficients, self._layout(x, outputs), values.reshape(-1))
+            return values
+        weights = np.bincount(self._product, self._factors * coefficients[self._source])
         piece = partial(_combine, *self._arguments(x, outputs), weights, values.reshape(-1))
         over_ranges(piece, values.size, self._grain)
         return values
