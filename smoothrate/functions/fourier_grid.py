@@ -22,7 +22,7 @@ from smoothrate.functions.spaces import Floats, Integers
 _WIDTH = 12  # of the window, in grid cells
 _LANES = lanes(_WIDTH)
 _BETA = 2.34 * _WIDTH  # the window's shape, which suits a grid twice as fine as needed
-_DEGREE = 12  # of the polynomial that stands in for the window within one cell
+_DEGREE = 11  # odd; of the polynomial that stands in for the window within one cell
 _MAX_GRID = 2**23  # values
 _CACHED_GRID = 2**15  # a larger grid is visited in order, to keep its values in cache
 _POINTS_PER_PIECE = 2**16
@@ -115,10 +115,12 @@ def _locate(
 
 @inline
 def _weights(window: Floats, offset: float) -> Any:
-    weights = load(window, 0, _LANES)
-    for power in range(1, _DEGREE + 1):
-        weights = weights * offset + load(window, power * _WIDTH, _LANES)
-    return weights
+    """Horner's rule on the odd and the even powers apart, which the processor runs side by side."""
+    odd, even, square = load(window, 0, _LANES), load(window, _WIDTH, _LANES), offset * offset
+    for row in range(2, _DEGREE, 2):
+        odd = odd * square + load(window, row * _WIDTH, _LANES)
+        even = even * square + load(window, (row + 1) * _WIDTH, _LANES)
+    return odd * offset + even
 
 
 @inline
