@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import call
+from support import FIXTURES, call
 
 from smoothrate._runkit.presentation import write_csv
 from smoothrate.readers.curve_table import Columns, read_curves
@@ -170,6 +170,16 @@ def test_our_own_table_reads_back_whole(tmp_path):
     write_csv(tmp_path / "fits.csv", ["estimator", "n", "repeat", "risk"], rows)
     curves = read_curves(tmp_path / "fits.csv", Columns())[0]
     assert {name: curve.sizes for name, curve in curves.items()} == {n: [1, 2, 4] for n in names}
+
+
+@pytest.mark.parametrize("names", [["# wide"], ["wide", "# wide", "#wide", "#", "'a'", "total"]])
+def test_a_sweeps_table_has_no_comments(names, tmp_path):
+    header = (FIXTURES / "format-1/sweep/fits.csv").read_text().split()[0].split(",")
+    rows = [[name, n, 0, 1 / n, "ok", ""] for name in names for n in (1, 2, 4)]
+    write_csv(tmp_path / "fits.csv", header, [["failed", 1, 0, "", "diverged", "NaN"], *rows])
+    curves = read_curves(tmp_path / "fits.csv", Columns())[0]
+    sizes = {name: curve.sizes for name, curve in curves.items()}
+    assert sizes == {"failed": []} | {name: [1, 2, 4] for name in names}
 
 
 def test_repeats_that_tie_by_chance_are_no_duplicates(tmp_path):

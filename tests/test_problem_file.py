@@ -65,6 +65,12 @@ def test_a_faulty_problem_is_named(text, words, tmp_path, capsys, caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize("text", ["12×34\n", "12 × 34 = 408\n5 × 6 = 30\n"])
+def test_a_short_list_of_products_in_cp1252(text, tmp_path):
+    (tmp_path / "p.txt").write_text(text, encoding="cp1252")
+    assert list(read_problems(tmp_path / "p.txt").values()) == text.splitlines()
+
+
 def test_a_comma_that_could_group_digits(tmp_path):
     (path := tmp_path / "p.csv").write_text("500+0,500\n")
     assert read_problems(path, check=parse) == {1: "500+0=500"}

@@ -78,6 +78,17 @@ def test_a_guessed_encoding_is_named_and_can_be_overridden(tmp_path):
             read_table(path, {"n"}, wrong)
 
 
+@pytest.mark.parametrize("text", ["1,2\n", "n,error\n1,0.5\n2,0.25\n", "0.25,0.75\n" * 9])
+def test_utf_16_without_a_mark_is_read_or_points_to_the_flag(text, tmp_path):
+    (path := tmp_path / "t.csv").write_text(text, encoding="utf-16-le")
+    expected = read_table(path, {"n"}, "utf-16-le").rows
+    assert [*expected.values()][-1] == text.split()[-1].split(",")
+    try:
+        assert read_table(path, {"n"}).rows == expected
+    except InputError as error:
+        assert "--encoding" in str(error)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_config_reads_as_an_editor_saved_it(encoding, tmp_path):
     text = json.dumps({"format": 1, "kind": "rate", "title": "Größe"}, ensure_ascii=False)

@@ -63,7 +63,7 @@ def read_matrix(
         return _from_npy(path, count)
     table = read_table(path, ROW_NAMES, encoding)
     with blaming(path, table.notes):
-        matrix, notes = table_matrix(table, count)
-    for note in notes:
+        matrix = table_matrix(table, count)
+    for note in table.notes:
         _log.warning("note: %s", note)
     return matrix

@@ -7,16 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
+from smoothrate._runkit.numerals import counts_up, decimal_marks, is_numeral, parse_numeral
 from smoothrate._runkit.tables import Table, words
 
 # Headers of columns that are no dimensions. Of those present, the first gives the row's number.
 ROW_NAMES = ("number", "numbers", "num", "n", "integer", "token", "word", "label", "index", "row",
              "id", "unnamed 0", "token id", "token index")  # fmt: skip
-
-
-def _counts_up(cells: list[str]) -> bool:
-    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
 
 
 def _without_top_row(table: Table) -> Table:
@@ -26,37 +22,42 @@ def _without_top_row(table: Table) -> Table:
     is_count_line = len(first) > 2 and first[1] == str(len(first) - 1) and not any(first[2:])
     if table.separator == " " and is_count_line:
         header = ["word", *[""] * (len(first) - 1)]
-    elif len(numbered) > 1 and _counts_up(numbered) and not any(table.header) and table.separator:
+    elif len(numbered) > 1 and counts_up(numbered) and not any(table.header) and table.separator:
         header = first
     else:
         return table
     return replace(table, header=header, rows=dict(rest)) if rest else table
 
 
-def _unnamed_labels(table: Table, index: int, others: list[int]) -> bool:
+def _first_column_labels(table: Table, index: int, others: list[int]) -> bool:
     """Whether a first column, with no known name, labels the rows."""
     cells, name = list(table.column(index).values()), table.header[index]
     if any(table.header) and not name:  # as pandas writes its index
         return True
     if len(set(cells)) < len(cells) or not others:
         return False
-    if not all(map(str.isdecimal, cells)):  # words, unless they are faulty cells among fractions
-        words_only = [cell for cell in cells if not is_numeral(cell)]
-        return (
-            bool(words_only) and len(words_only) + sum(map(str.isdecimal, cells)) > len(cells) / 2
-        )
-    are_whole = all(row[i].lstrip("-").isdecimal() for row in table.rows.values() for i in others)
+    if not all(map(is_numeral, cells)):  # words, unless they are faulty cells among fractions
+        return sum(cell.isdecimal() or not is_numeral(cell) for cell in cells) > len(cells) / 2
+    if not all(map(str.isdecimal, cells)):
+        return False
     is_every_number = set(cells) == {str(number) for number in range(len(cells))}
     if name:  # it is a dimension if it is named like the others, as in d0, d1 or x, y, z
         stems = {table.header[i].rstrip("0123456789") for i in others}
         stands_out = len(stems) == 1 < len(others) and name.rstrip("0123456789") not in stems
-        return stands_out or (is_every_number and not _counts_up(cells))
+        return stands_out or (is_every_number and not counts_up(cells))
+    are_whole = all(row[i].lstrip("-").isdecimal() for row in table.rows.values() for i in others)
     if are_whole and is_every_number:
         raise InputError(
             "the first column could label the rows or be a dimension; "
             "add a header, such as number,d0,d1 or d0,d1,d2"
         )
     return not are_whole
+
+
+def _says_no_order(cells: list[str]) -> bool:
+    """Whether labels of text repeat, or are in order already: tok_0, tok_1, … or zero, one, …"""
+    numbers = [re.sub(r"^\D+(?=\d)", "", cell) for cell in cells]
+    return counts_up(numbers) or words(cells[0]) == "zero" or len(set(numbers)) < len(numbers)
 
 
 def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
@@ -80,29 +81,21 @@ def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
     return [lines[str(number)] for number in range(reach)]
 
 
-def table_matrix(table: Table, count: int | None) -> tuple[NDArray[np.float64], list[str]]:
-    """The first `count` rows, or all, and notes on how they were read."""
+def table_matrix(table: Table, count: int | None) -> NDArray[np.float64]:
+    """The first `count` rows, or all. It adds to the table's notes how they were read."""
     table = _without_top_row(table)
-    names, notes = [*map(words, table.header)], list(table.notes)
-    filled = [i for i in range(len(names)) if any(row[i] for row in table.rows.values())]
-    numeric = [i for i in filled if any(is_numeral(row[i]) for row in table.rows.values())]
-    labels = sorted(
-        (i for i in filled if names[i] in ROW_NAMES), key=lambda i: ROW_NAMES.index(names[i])
-    )
-    if filled[0] not in labels and _unnamed_labels(
-        table, filled[0], [i for i in numeric if i != filled[0]]
-    ):
-        labels.append(filled[0])
+    names, notes = [*map(words, table.header)], table.notes
+    filled, numeric = table.filled(), table.filled(is_numeral)
+    labels = [i for name in ROW_NAMES for i in filled if names[i] == name]
+    first, others = filled[0], [i for i in numeric if i != filled[0]]
+    if first not in labels and _first_column_labels(table, first, others):
+        labels.append(first)
     dimensions = [i for i in numeric if i not in labels]
-    for i in set(labels) - set(numeric):  # names such as tok_0 or "zero" that are in order already
-        cells = [re.sub(r"^\D+(?=\d)", "", cell) for cell in table.column(i).values()]
-        if _counts_up(cells) or words(cells[0]) == "zero" or len(set(cells)) < len(cells):
-            labels.remove(i)
+    labels = [i for i in labels if i in numeric or not _says_no_order([*table.column(i).values()])]
     lines = (_lines_by_number(table, labels[0], count) if labels else list(table.rows))[:count]
     if unused := sorted(set(filled) - set(dimensions) - set(labels[:1])):
-        notes.append(
-            f"left out: column(s) {', '.join(table.header[i] or str(i + 1) for i in unused)}"
-        )
+        listed = ", ".join(table.header[i] or str(i + 1) for i in unused)
+        notes.append(f"left out: column(s) {listed}")
     texts = [table.rows[line][i] for line in lines for i in dimensions]
     # No embedding is written with thousands separators, so a lone mark is the decimal one.
     marks = decimal_marks(texts) or {mark for mark in ".," if any(mark in text for text in texts)}
@@ -113,11 +106,10 @@ def table_matrix(table: Table, count: int | None) -> tuple[NDArray[np.float64], 
     if None in values:
         line, text = lines[values.index(None) // len(dimensions)], texts[values.index(None)]
         raise InputError(f"{table.unit} {line}: {text[:40]!r} is not a number; mend that cell")
-    for i in dimensions if marks else ():
-        if all(table.rows[line][i].isdecimal() for line in lines):
-            notes.append(f"column {i + 1} holds whole numbers, and is read as a dimension; "
-                         'if it only labels the rows, head it "number" or "id"')  # fmt: skip
-            break
+    whole = [i for i in dimensions if all(table.rows[line][i].isdecimal() for line in lines)]
+    if whole and marks:
+        notes.append(f"column {whole[0] + 1} holds whole numbers, and is read as a dimension; "
+                     'if it only labels the rows, head it "number" or "id"')  # fmt: skip
     order = f"numbered by column {labels[0] + 1}" if labels else "in the file's order"
     notes.append(f"read {table.describe(lines)}: {len(dimensions):,} dimensions, rows {order}")
-    return np.array(values, np.float64).reshape(len(lines), len(dimensions)), notes
+    return np.array(values, np.float64).reshape(len(lines), len(dimensions))

@@ -9,6 +9,7 @@ from grokadd.tasks.questions import match_problem
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
 from smoothrate._runkit.tables import Rows, Table, blaming, has_two_numbers, read_table, words
+from smoothrate._runkit.text import ENCODINGS
 
 Check = Callable[[str], object]  # raises InputError for a problem that the model cannot take
 
@@ -20,8 +21,12 @@ _OPERANDS = (("a", "b"), ("x", "y"), ("left", "right"), ("operand1", "operand2")
 _NAMES = {"problem", "question", "prompt", *_ANSWERS, *(first for first, _ in _OPERANDS)}
 _MARKUP = re.compile(r"^(?:[-*•]|\d+[.)])\s+|\\[()\[\]]|\*\*|[$`]")  # of lists, LaTeX and Markdown
 _DIGIT = re.compile(r"\d")
-_MISTYPED = re.compile(r"\d ?[+*]|[+*] ?\d|^[\W\d]*$")  # a sign beside a digit, or no words
+# A sign beside a digit, other than the ** of bold type; or no words.
+_MISTYPED = re.compile(r"\d ?(\+|\*(?!\*))|(\+|(?<!\*)\*) ?\d|^[\W\d]*$")
+# 123+45,168 may be a problem and its answer; 5+1,000 and 1+1=2,345 may not.
+_DOUBTFUL = re.compile(r"[^,=]*[-+*x×][^,=]*,[1-9]\d\d")
 _MAX_CELL = 1000
+_ENCODINGS = ENCODINGS - {"cp1251"}  # among digits, the × of cp1252 would be taken for its Ч
 
 
 def _bare(cell: str) -> str:
@@ -48,11 +53,7 @@ def _rejoined(table: Table, check: Check | None) -> Rows:
     joined = {n: _bare(",".join(cells)) for n, cells in table.rows.items() if any(cells[1:])}
     if table.separator != "," or any(table.header) or not all(map(match_problem, joined.values())):
         return table.rows
-    # 123+45,168 may be a problem and its answer; 5+1,000 and 1+1=2,345 may not.
-    doubtful = {
-        n: s for n, s in joined.items() if re.fullmatch(r"[^,=]*[-+*x×][^,=]*,[1-9]\d\d", s)
-    }
-    if not doubtful:
+    if not (doubtful := {n: text for n, text in joined.items() if _DOUBTFUL.fullmatch(text)}):
         return table.rows | {line: [text] for line, text in joined.items()}
     if check is None or any(re.search(r"\b0\d*,", text) for text in doubtful.values()):
         return table.rows
@@ -95,19 +96,15 @@ def read_problems(
     path: Path, encoding: str | None = None, sign: str = "+", check: Check | None = None
 ) -> dict[int, str]:
     """Each problem's text, by line number. `sign` joins operands that come in two columns."""
-    table = read_table(path, _NAMES, encoding, _is_data, f"a problem; write one like 123{sign}45")
+    wanted = f"a problem; write one like 123{sign}45"
+    table = read_table(path, _NAMES, encoding, _is_data, wanted, _ENCODINGS)
     names = [*map(words, table.header)]
-    answers, signs = (
-        next((names.index(name) for name in known if name in names), None)
-        for known in (_ANSWERS, _SIGNS)
-    )
+    answers = next((names.index(name) for name in _ANSWERS if name in names), None)
+    signs = next((names.index(name) for name in _SIGNS if name in names), None)
     operands = next(([*map(names.index, pair)] for pair in _OPERANDS if {*pair} <= {*names}), [])
-    mistyped = {
-        line: cells
-        for line, cells in table.margins.items()
-        if _MISTYPED.search(" ".join(cells).replace("**", ""))
-    }
-    problems = {}  # a mistyped problem is refused, not left out as a title
+    # A mistyped problem is refused, not left out as a title.
+    mistyped = {n: row for n, row in table.margins.items() if _MISTYPED.search(" ".join(row))}
+    problems = {}
     with blaming(path, table.notes):
         for line, cells in sorted((_rejoined(table, check) | mistyped).items()):
             cells = cells + [""] * (len(names) - len(cells))
@@ -118,9 +115,7 @@ def read_problems(
                     check(problems[line])
             except InputError as error:
                 raise InputError(f"{table.unit} {line}: {error}") from None
-    place = (
-        'after "=" or in the next column' if answers is None else f"in {table.header[answers]!r}"
-    )
+    place = "after = or in the next column" if answers is None else f"in {table.header[answers]!r}"
     for note in [*table.notes, f"read {table.locate(problems)}, with any answers {place}"]:
         _log.warning("note: %s", note)
     return problems

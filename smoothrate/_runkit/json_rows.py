@@ -1,11 +1,13 @@
 """JSON and JSON Lines as the rows of a table."""
 
 import json
+import re
 from typing import Any
 
 from smoothrate._runkit.checks import InputError
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+_NOT_SPACE = re.compile(r"\S")
 
 
 def _flatten(value: Any, name: str = "") -> dict[str, str]:
@@ -35,8 +37,8 @@ def json_records(text: str) -> list[dict[str, str]]:
     """Each record's cells by name."""
     documents, end = [], 0
     try:
-        while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
-            document, end = _DECODER.raw_decode(text, start)
+        while start := _NOT_SPACE.search(text, end):
+            document, end = _DECODER.raw_decode(text, start.start())
             documents.append(document)
         return [*map(_flatten, _records(documents[0]) if len(documents) == 1 else documents)]
     except (json.JSONDecodeError, RecursionError) as error:

@@ -19,6 +19,11 @@ def is_numeral(text: str) -> bool:
     return bool(_PLAIN.fullmatch(text) or _parts(text))
 
 
+def counts_up(texts: list[str]) -> bool:
+    """Whether they are 0, 1, 2, … or 1, 2, 3, …"""
+    return any(texts == [str(start + i) for i in range(len(texts))] for start in (0, 1))
+
+
 def reads_either_way(text: str) -> bool:
     """Whether it is like 1,024 or 1.024: a thousand in one country and one in another."""
     parts = None if text.isdecimal() else _parts(text)

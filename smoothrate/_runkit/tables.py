@@ -17,7 +17,7 @@ from pathlib import Path
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.json_rows import json_records
 from smoothrate._runkit.numerals import is_numeral
-from smoothrate._runkit.text import decode_file
+from smoothrate._runkit.text import ENCODINGS, decode_file
 
 Rows = dict[int, list[str]]  # cells by line number, or by record number in JSON
 RowTest = Callable[[list[str]], bool]
@@ -29,6 +29,7 @@ _MAX_CELLS = 10**8
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*(\[|"|-?[\d.]+,)')
 _COMMENT = re.compile(r"#(?!(N/A|[A-Z/0]+[!?]|#{3,})$)")  # but not a spreadsheet's #REF!
 _SUMMARIES = {"total", "totals", "sum", "mean", "average", "grand total"}
+_FITS_HEADER = "estimator,n,repeat,risk,status,"  # a sweep wrote it, so there is nothing to guess
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Table:
     def column(self, index: int) -> dict[int, str]:
         return {line: cells[index] for line, cells in self.rows.items()}
 
+    def filled(self, test: Callable[[str], bool] = bool) -> list[int]:
+        """The columns in which some cell passes the test."""
+        return [i for i in range(len(self.header)) if any(test(r[i]) for r in self.rows.values())]
+
     def locate(self, lines: Collection[int]) -> str:
         """For notes: "line 3", or "5 lines from 3 to 9"."""
         if len(lines) == 1:
@@ -55,10 +60,8 @@ class Table:
         return f"{len(lines):,} {self.unit}s from {min(lines)} to {max(lines)}"
 
     def describe(self, lines: Collection[int]) -> str:
-        is_split = self.separator and len(self.header) > 1
-        return self.locate(lines) + (
-            f", split at {_SEPARATORS[self.separator]}" if is_split else ""
-        )
+        separator = _SEPARATORS.get(self.separator)
+        return self.locate(lines) + (f", split at {separator}" if separator else "")
 
 
 def words(name: str) -> str:
@@ -118,8 +121,10 @@ def _split(lines: list[str], separator: str, quote: str, is_data: RowTest) -> Ro
     return {n: cells for n, cells in rows.items() if "".join(cells).strip("-:=`\n")}
 
 
-def _find_separator(sample: list[str], choices: str, is_data: RowTest) -> str:
-    """The most trusted one that finds nearly the most rows; first of all, rows of numbers only."""
+def _find_dialect(lines: list[str], choices: Collection[str], is_data: RowTest) -> tuple[str, str]:
+    """The most trusted separator that finds nearly the most rows, and its quote."""
+    sample = [line for line in lines if not line.startswith("# ") and line.strip()]
+    sample = sample[: max(10, "".join(sample)[:_SNIFFED_CHARACTERS].count("\n"))]
     found = {}
     for separator in choices:
         quote = _find_quote(sample, separator)
@@ -128,13 +133,15 @@ def _find_separator(sample: list[str], choices: str, is_data: RowTest) -> str:
         found[separator] = [cells for cells in rows if len(cells) > 1 and is_data(cells)]
     enough = [s for s in choices if len(found[s]) >= 0.6 * max(map(len, found.values()))]
     clean = [s for s in enough if all(is_numeral(c) for row in found[s] for c in row[:-1] if c)]
-    return (clean or enough)[0]
+    separator = (clean or enough)[0]  # in "0,5 0,25" only the space leaves nothing but numbers
+    return separator, _find_quote(sample, separator)
 
 
 def _comments(rows: Rows, lines: list[str], data: list[int]) -> set[int]:
     """Lines that start with #, unless that starts a new name in a column of names: "#2 wide"."""
-    if not (marked := {line for line, cells in rows.items() if _COMMENT.match(cells[0])}):
-        return marked
+    marked = {line for line, cells in rows.items() if _COMMENT.match(cells[0])}
+    if not marked or lines[0].startswith(_FITS_HEADER):
+        return marked.difference(data)
     others = [rows[line] for line in data if line not in marked]
     names, widths = {cells[0] for cells in others}, {*map(len, others)}
     has_words = any(any(map(str.isalpha, name)) and not is_numeral(name) for name in names)
@@ -149,14 +156,13 @@ def _comments(rows: Rows, lines: list[str], data: list[int]) -> set[int]:
     }
 
 
-def _find_header(above: Rows, known: Collection[str], any_names: bool) -> int | None:
-    """The last line of names before the data, preferring one with a `known` name."""
-    lines = [line for line, cells in above.items() if sum(map(bool, cells)) >= 2]
-    if any_names:
-        lines = [line for line in lines if not any(map(is_numeral, above[line]))]
-    named = [line for line in lines if any(words(cell) in known for cell in above[line])]
-    others = [line for line in lines if any_names and not _COMMENT.match(above[line][0])]
-    return max(named or others, default=None)
+def _find_header(rows: Rows, data: list[int], known: Collection[str], numeric: bool) -> int:
+    """The last line of names before the data, preferring one with a `known` name; else 0."""
+    above = [line for line in rows if line < data[0] and sum(map(bool, rows[line])) >= 2]
+    above = [line for line in above if not (numeric and any(map(is_numeral, rows[line])))]
+    named = [line for line in above if any(words(cell) in known for cell in rows[line])]
+    others = [line for line in above if numeric and not _COMMENT.match(rows[line][0])]
+    return max(named or others, default=0)
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -169,63 +175,63 @@ def _from_json(text: str) -> Table:
     header = list(dict.fromkeys(name for record in records for name in record))
     _check_size(len(records), len(header))
     rows = {n: [record.get(name, "") for name in header] for n, record in enumerate(records, 1)}
-    if not (rows := {n: cells for n, cells in rows.items() if any(cells)}):
-        raise InputError("the JSON holds no values; give a list of rows")
+    rows = {n: cells for n, cells in rows.items() if any(cells)}
     return Table([name if not name.isdigit() else "" for name in header], rows, [])
 
 
-def _from_text(text: str, known: Collection[str], is_data: RowTest, wanted: str) -> Table:
-    lines = list(io.StringIO(text, newline=None))
-    # Where data may be text, a space separates nothing, and a header is told by its names alone.
-    numeric = is_data is has_two_numbers
-    choices = "".join(_SEPARATORS) if numeric else "".join(_SEPARATORS).strip(" ")
-    sample = [line for line in lines if not line.startswith("# ") and line.strip()]
-    sample = sample[: max(10, len(text[:_SNIFFED_CHARACTERS].splitlines()))]
-    separator = _find_separator(sample, choices, is_data)
-    rows = _split(lines, separator, _find_quote(sample, separator), is_data)
-    shaped = [line for line, cells in rows.items() if is_data(cells)]
-    comments = _comments(rows, lines, shaped)
-    if not (data := [line for line in shaped if line not in comments]):
-        raise InputError(f"there are no rows with {wanted}")
-    top = _find_header({line: rows[line] for line in rows if line < data[0]}, known, numeric)
-    if top is None:
-        header = [""] * max(len(rows[line]) for line in data)
-        # A full row above the data is data with faulty cells, and must not pass for a title.
-        full = (n for n, cells in rows.items() if len(cells) == len(header) and all(cells))
-        first = min([data[0], *full]) if numeric else data[0]
-    else:  # numpy.savetxt writes its header as a comment, and "#" may then be a cell too many
-        surplus = rows[top][0] == "#" and len(rows[top]) > len(rows[data[0]])
-        header, first = [cell.lstrip("# ") for cell in rows[top][surplus:]], top + 1
-    _check_size(len(rows), len(header))
+def _margins(rows: Rows, data: list[int], first: int, numeric: bool) -> Rows:
+    """Titles above the line `first`, a last row of totals, and footers."""
 
     def label(line: int) -> str:
         return words(next(filter(None, rows[line])))
 
-    table, names = Table(header, {}, [], separator), [*map(words, header)]
-    totals, width, data_lines = _SUMMARIES, len(header), set(data)
-    if label(data[-1]) in totals:  # "mean" may also be the name of a curve
-        totals = totals - {*map(label, data[:-1])}
-    for line, cells in rows.items():
-        if line in comments or line == top:
-            continue
-        padded = cells if len(cells) == width else (cells + [""] * width)[:width]
-        is_footer = line > data[-1] and not (numeric and any(map(is_numeral, cells)))
-        if any(names) and line not in data_lines and [*map(words, padded)] == names:
-            continue  # the header again, as in files that were joined
-        if line < first or is_footer or (line >= data[-1] and label(line) in totals):
-            table.margins[line] = cells
-        elif any(cells[width:]):
-            raise InputError(
-                f"line {line} has more cells than the header; quote cells that hold the separator"
-            )
-        else:
-            table.rows[line] = padded
-    if not table.rows:
-        raise InputError(f"there are no rows with {wanted}")
-    left_out = {"not data": table.margins.keys(), "commented out": comments.intersection(shaped)}
-    table.notes.extend(f"left out, as {why}: {table.locate(n)}" for why, n in left_out.items() if n)
-    if named := [line for line in data if _COMMENT.match(rows[line][0])]:
-        table.notes.append(f'read as data: {table.locate(named)}; a comment starts with "# "')
+    def is_footer(line: int) -> bool:
+        if label(line) in _SUMMARIES:  # "mean" may also be the name of a curve
+            return line > data[-1] or label(line) not in map(label, data[:-1])
+        return line > data[-1] and not (numeric and any(map(is_numeral, rows[line])))
+
+    return {n: rows[n] for n in rows if n < first or (n >= data[-1] and is_footer(n))}
+
+
+def _from_text(text: str, known: Collection[str], is_data: RowTest) -> Table:
+    lines = list(io.StringIO(text, newline=None))
+    # Where data may be text, a space separates nothing, and a header is told by its names alone.
+    numeric = is_data is has_two_numbers
+    choices = [separator for separator in _SEPARATORS if numeric or separator != " "]
+    is_ours = text.startswith(_FITS_HEADER)
+    separator, quote = (",", '"') if is_ours else _find_dialect(lines, choices, is_data)
+    rows = _split(lines, separator, quote, is_data)
+    shaped = [line for line, cells in rows.items() if is_data(cells)]
+    comments = _comments(rows, lines, shaped)
+    if not (data := [line for line in shaped if line not in comments]):
+        return Table([], {}, [])
+    if top := _find_header(rows, data, known, numeric):
+        # numpy.savetxt writes its header as a comment, and "#" may then be a cell too many.
+        surplus = rows[top][0] == "#" and len(rows[top]) > len(rows[data[0]])
+        header, first = [cell.lstrip("# ") for cell in rows[top][surplus:]], top + 1
+    else:
+        header = [""] * max(len(rows[line]) for line in data)
+        # A full row above the data is data with faulty cells, and must not pass for a title.
+        full = (n for n, cells in rows.items() if len(cells) == len(header) and all(cells))
+        first = min([data[0], *full]) if numeric else data[0]
+    _check_size(len(rows), width := len(header))
+    padded = {line: (cells + [""] * width)[:width] for line, cells in rows.items()}
+    # The header may come again, as in files that were joined.
+    names, others = [*map(words, header)], rows.keys() - set(data)
+    skipped = comments | {top} | {n for n in others if top and [*map(words, padded[n])] == names}
+    rows = {line: cells for line, cells in rows.items() if line not in skipped}
+    margins = _margins(rows, data, first, numeric)
+    table = Table(header, {n: padded[n] for n in rows if n not in margins}, [], separator, margins)
+    if long := [line for line in table.rows if any(rows[line][width:])]:
+        raise InputError(
+            f"line {long[0]} has more cells than the header; quote cells that hold the separator"
+        )
+    remarks = {
+        "left out, as not data": [*margins],
+        "left out, as commented out": [line for line in shaped if line in comments],
+        "read as data, not as comments": [line for line in data if _COMMENT.match(rows[line][0])],
+    }
+    table.notes.extend(f"{what}: {table.locate(where)}" for what, where in remarks.items() if where)
     return table
 
 
@@ -235,17 +241,20 @@ def read_table(
     encoding: str | None = None,
     is_data: RowTest = has_two_numbers,
     wanted: str = "two numbers; give a table of numbers",
+    encodings: frozenset[str] = ENCODINGS,
 ) -> Table:
     """Read delimited text, JSON or JSON Lines.
 
     `known` holds names that mark a header, as `words` spells them. `is_data` tells a row of data
     from a title, and `wanted` describes such a row to a user whose file has none.
     """
-    text, used = decode_file(path, encoding)
-    guessed = encoding is None and not used.lower().startswith(("ascii", "utf"))
+    text, used = decode_file(path, encoding, encodings)
+    guessed = encoding is None and used.lower() not in ("ascii", "utf-8", "utf-8-sig", "utf-16")
     notes = [f"the encoding was guessed to be {used}; --encoding names another"] if guessed else []
     with blaming(path, notes):
         is_json = _JSON_START.match(text)
-        table = _from_json(text) if is_json else _from_text(text, known, is_data, wanted)
+        table = _from_json(text) if is_json else _from_text(text, known, is_data)
+        if not table.rows:
+            raise InputError(f"there are no rows with {wanted}")
     table.notes.extend(notes)
     return table

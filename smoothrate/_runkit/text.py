@@ -6,11 +6,13 @@ from smoothrate._runkit.checks import InputError
 
 MAX_BYTES = 100 * 2**20
 # Among all encodings, a few bytes of text are too often taken for a rare one.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
-              "cp1252", "cp932", "cp1251", "gb18030")  # fmt: skip
+ENCODINGS = frozenset({"ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
+                       "cp1252", "cp932", "cp1251", "gb18030"})  # fmt: skip
 
 
-def decode_file(path: Path, encoding: str | None = None) -> tuple[str, str]:
+def decode_file(
+    path: Path, encoding: str | None = None, among: frozenset[str] = ENCODINGS
+) -> tuple[str, str]:
     """The file's text and its encoding, which is detected unless it is given."""
     import chardet
 
@@ -22,12 +24,10 @@ def decode_file(path: Path, encoding: str | None = None) -> tuple[str, str]:
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB; give a smaller file")
     content = content.removesuffix(b"\x1a")  # the end-of-file mark of DOS tools
-    encoding = (
-        encoding
-        or chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
-    )
     if encoding is None:
-        raise InputError(f"{path} is not text; save it as plain text or CSV")
+        encoding = chardet.detect(content, include_encodings=among, max_bytes=MAX_BYTES)["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} is not text; save it as UTF-8 text, or give its --encoding")
     try:
         return content.decode(encoding).removeprefix("\ufeff"), encoding
     except (LookupError, ValueError):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.numerals import is_numeral
+from smoothrate._runkit.numerals import counts_up, is_numeral
 from smoothrate._runkit.tables import Table, words
 
 SIZES = {"n", "size", "sizes", "samples", "sample size", "examples", "tokens", "x"}
@@ -70,7 +70,7 @@ def _guess(header: dict[int, str], role: str) -> list[int]:
 def assign_roles(table: Table, asked: Columns) -> Roles:
     """Beside the four roles, "unused" lists the other named columns of numbers."""
     header = table.header
-    numeric = {i for i in range(len(header)) if any(map(is_numeral, table.column(i).values()))}
+    numeric = set(table.filled(is_numeral))
     groups = [asked.group] if isinstance(asked.group, str) else list(asked.group or ())
     given = {"size": [asked.size], "error": asked.errors, "repeat": []}
     given["group"] = [] if [*map(words, groups)] == ["none"] else groups
@@ -100,10 +100,8 @@ def assign_roles(table: Table, asked: Columns) -> Roles:
     return roles | {"unused": sorted(numeric & free().keys())}
 
 
-def settle_groups(
-    table: Table, roles: Roles, sizes: dict[int, float], is_asked: bool
-) -> tuple[list[int], list[str]]:
-    """The columns that name the curves, and notes, so that no two curves are averaged unseen."""
+def settle_groups(table: Table, roles: Roles, sizes: dict[int, float], is_asked: bool) -> list[int]:
+    """The columns that name the curves, so that no two curves are averaged unseen."""
 
     def split(columns: list[int]) -> list[set[float]]:
         """The different sizes of each curve that these columns name."""
@@ -115,7 +113,7 @@ def settle_groups(
     def points(columns: list[int]) -> int:
         return sum(map(len, split(columns)))
 
-    group, repeat, notes = list(roles["group"]), roles["repeat"], []
+    group, repeat, notes = list(roles["group"]), roles["repeat"], table.notes
     taken = {*roles["size"], *roles["error"], *repeat, *group}
     if group and not is_asked and max(map(len, split(group))) == 1:
         notes.append(f"{table.header[group.pop()]!r} has one size a name, so it names no curves")
@@ -128,7 +126,7 @@ def settle_groups(
             continue  # its values do not cut the rows into more whole curves
         is_text = not all(map(is_numeral, values))
         overlaps = points([*group, *repeat, i]) >= 1.25 * points(group + repeat)
-        is_counter = any(values == {str(k + start) for k in range(len(values))} for start in (0, 1))
+        is_counter = counts_up(sorted(values, key=lambda value: value.zfill(9)))  # as seeds do
         flag = " ".join(["--group", *(repr(table.header[j]) for j in [*group, i])])
         if not is_asked and is_text and (words(name) in _SUBSETS or (overlaps and group)):
             group.append(i)
@@ -137,4 +135,4 @@ def settle_groups(
             raise InputError(f"{name!r} may name curves; pass {flag}, or --group {pooled} to pool")
         elif is_text or overlaps:
             notes.append(f"rows that differ in {name!r} were pooled; {flag} fits them apart")
-    return group, notes
+    return group

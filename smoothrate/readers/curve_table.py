@@ -21,6 +21,7 @@ from smoothrate.readers.curve_columns import (
 
 MAX_CURVES = 100
 
+Slot = tuple[float, str]  # size and repeat
 Point = tuple[float, float, str]  # size, error and repeat
 
 
@@ -76,10 +77,8 @@ def _numbers(
     """By line. An error may be blank, as for a failed fit, and a size 0, as for a first step."""
     cells = {line: text for line, text in table.column(index).items() if text or is_size}
     mark, name = mark or _decimal_mark(cells, is_size, hint), table.header[index]
-    values = {
-        line: math.nan if (value := parse_numeral(text, mark)) is None else value
-        for line, text in cells.items()
-    }
+    parsed = {line: parse_numeral(text, mark) for line, text in cells.items()}
+    values = {line: math.nan if value is None else value for line, value in parsed.items()}
     cure = "give a finite number above 0"
     if not is_size and is_accuracy(name):
         whole = 100 if sum(value > 1 for value in values.values()) > len(values) / 2 else 1
@@ -92,11 +91,8 @@ def _numbers(
     return values
 
 
-def _curve_names(table: Table, index: int, slots: dict[int, tuple[float, str]]) -> dict[int, str]:
-    """By line. Spellings of one name are merged, unless two of them are whole curves that overlap.
-
-    A slot is a size and a repeat.
-    """
+def _curve_names(table: Table, index: int, slots: dict[int, Slot]) -> dict[int, str]:
+    """By line. Spellings of one name are merged, unless they are whole curves that overlap."""
     labels = {line: re.sub(r"^'(?=[=+\-@])", "", table.rows[line][index]) for line in slots}
     if any(labels.values()) and (blank := [line for line in labels if not labels[line]]):
         raise InputError(f"{table.unit} {blank[0]} names no {table.header[index]}; fill it in")
@@ -116,22 +112,30 @@ def _curve_names(table: Table, index: int, slots: dict[int, tuple[float, str]]) 
     return {line: names[label] for line, label in labels.items()}
 
 
-def _without_copies(points: list[Point]) -> list[Point]:
-    """Copies would narrow the interval. Repeats that tie by chance, here and there, are kept."""
+def _series(points: list[Point], name: str, notes: list[str]) -> Series:
+    """Without copies, which would narrow the interval. Repeats that tie here and there are kept."""
+    counts, has_repeats = Counter(points), any(repeat for _, _, repeat in points)
     one_a_size = {point[0]: point for point in points}
     if all(one_a_size[size][1] == error for size, error, _ in points):
-        return list(one_a_size.values())
-    counts = Counter(points)
-    return list(counts) if points[0][2] or min(counts.values()) > 1 else points
+        kept = list(one_a_size.values())
+    else:
+        kept = list(counts) if has_repeats or min(counts.values()) > 1 else points
+    if copies := len(points) - len(kept):
+        notes.append(f"left out, as duplicates: {copies} row(s) of {name}")
+    if has_repeats and len({(size, repeat) for size, _, repeat in kept}) < len(kept):
+        notes.append(
+            f"{name} has several errors for one size and repeat; they were averaged, "
+            "so give --group if they belong to different curves"
+        )
+    repeats = [point[2] for point in kept if has_repeats]
+    return Series([point[0] for point in kept], [point[1] for point in kept], repeats)
 
 
 def _curves(table: Table, asked: Columns) -> CurveFile:
     if not any(table.header):
-        used = [i for i in range(len(table.header)) if any(table.column(i).values())]
-        if len(used) != 2:
+        if len(used := table.filled()) != 2:
             raise InputError(f"there are {len(used)} columns and no header; add one, like n,error")
-        names = dict(zip(used, ("n", "error"), strict=True))
-        table = replace(table, header=[names.get(i, "") for i in range(len(table.header))])
+        table.header[used[0]], table.header[used[1]] = "n", "error"
     roles, header, notes = assign_roles(table, asked), table.header, table.notes
     size, mark = roles["size"][0], asked.decimal or (None if table.separator else ".")
     hint = decimal_marks(text for i in [size, *roles["error"]] for text in table.column(i).values())
@@ -140,41 +144,25 @@ def _curves(table: Table, asked: Columns) -> CurveFile:
         if blank := table.rows.keys() - errors[i].keys():
             notes.append(f"left out, with no {header[i]}: {table.locate(blank)}")
     measured = set().union(*errors.values())
-    table = replace(
-        table, rows={n: row for n, row in table.rows.items() if n in measured or row[size]}
-    )
-    sizes = _numbers(table, size, True, hint, mark)
+    rows = {line: row for line, row in table.rows.items() if line in measured or row[size]}
+    sizes = _numbers(replace(table, rows=rows), size, True, hint, mark)
     if zero := [line for line in sizes if not sizes[line]]:
         notes.append(f"left out, as a power law has no value at 0: {table.locate(zero)}")
     sizes = {line: value for line, value in sizes.items() if value}
     if not (fitted := {line: value for line, value in sizes.items() if line in measured}):
         raise InputError("no row has both a size and an error; check --size and --error")
-    group, on_groups = settle_groups(table, roles, fitted, bool(asked.group))
+    group = settle_groups(table, roles, fitted, bool(asked.group))
     slots = {n: (sizes[n], "".join(table.rows[n][i] for i in roles["repeat"])) for n in sizes}
     labels = [_curve_names(table, i, slots) for i in group]
-    points: dict[str, list[Point]] = {}
+    points: dict[str, list[Point]] = defaultdict(list)
     for i, values in errors.items():
-        for line, (n, repeat) in slots.items():
-            name = " / ".join(label[line] for label in labels)
-            found = points.setdefault(
-                f"{name} {header[i]}".strip() if len(errors) > 1 else name, []
-            )
-            if line in values:
-                found.append((n, values[line], repeat))
+        suffix = header[i] if len(errors) > 1 else ""
+        for line, (n, repeat) in slots.items():  # a curve whose fits all failed is still named
+            name = f"{' / '.join(label[line] for label in labels)} {suffix}".strip()
+            points[name] += [(n, values[line], repeat)] if line in values else []
     if len(points) > MAX_CURVES:
         raise InputError(f"there are {len(points)} curves; give at most {MAX_CURVES}")
-    curves = {}
-    for name, found in points.items():
-        kept = _without_copies(found)
-        if copies := len(found) - len(kept):
-            notes.append(f"left out, as duplicates: {copies} row(s) of {name or 'the curve'}")
-        if roles["repeat"] and len({(n, repeat) for n, _, repeat in kept}) < len(kept):
-            notes.append(
-                f"{name or 'the curve'} has several errors for one size and repeat; they were "
-                "averaged, so give --group if they belong to different curves"
-            )
-        repeats = [point[2] for point in kept if roles["repeat"]]
-        curves[name] = Series([point[0] for point in kept], [point[1] for point in kept], repeats)
+    curves = {name: _series(found, name or "the curve", notes) for name, found in points.items()}
     if unused := [header[i] for i in roles["unused"] if i not in group]:
         listed = ", ".join(unused[:12]) + (", …" if len(unused) > 12 else "")
         notes.append(f"other columns that --size or --error could name: {listed}")
@@ -185,7 +173,7 @@ def _curves(table: Table, asked: Columns) -> CurveFile:
         group=[header[i] for i in group],
         repeat=next((header[i] for i in roles["repeat"]), None),
     )
-    return CurveFile(curves, columns, table.describe(fitted), notes + on_groups)
+    return CurveFile(curves, columns, table.describe(fitted), notes)
 
 
 def read_curve_file(path: Path, asked: Columns, encoding: str | None = None) -> CurveFile:
