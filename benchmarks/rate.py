@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.transformer import SearchedTransformer
 from smoothrate.experiments.settings import Settings
 from smoothrate.networks.attention import windowed_attention
@@ -58,7 +59,10 @@ def attention(setup: Setup) -> Iterator[list[str]]:
 def sweep(setup: Setup) -> Iterator[list[str]]:
     """Whole calls, the start of workers included. The peer gets a worker on every core too."""
     workers = setup.threads if setup.device == "cpu" else None
-    contestants = [("transformer", Timing()), (partial(SearchedTransformer, eager=True), Timing())]
+    contestants = [
+        ("transformer", Timing()),
+        (partial(SearchedTransformer, options=SearchOptions(), eager=True), Timing()),
+    ]
 
     def fit_all(factory: object, timing: Timing) -> None:
         estimators: dict = {"it": factory}

@@ -17,6 +17,7 @@ from grokadd.models.fused.packing import pack
 from grokadd.tasks.tokens import VOCABULARY
 from grokadd.training.sampling import make_sampler
 from smoothrate._runkit.threads import limit_threads
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.spline import Schedule, matern_modes, train_spline
 from smoothrate.networks.attention import windowed_attention
 
@@ -38,7 +39,8 @@ def _spline_fit(n: int, steps: int, device: str) -> Callable[[], object]:
     z = np.random.default_rng(0).random((n, _HEADS), np.float32)
     schedule = Schedule(
         modes=matern_modes(1.0, 0.3, _MODES, _KNOTS), width=_WIDTH, steps=steps, batch=_BATCH,
-        rate=0.02, penalty=1e-4, bend=0.6, head_power=1.0, band_power=0.3, pooling=0, remember=True,
+        lr=0.02, penalty=1e-4, rounding=0.6, head_power=1.0, band_power=0.3, pooling=0,
+        options=SearchOptions(),
     )  # fmt: skip
     return partial(
         train_spline, z, np.sin(6 * z[:, 0]), schedule, 0, None if device == "cpu" else device

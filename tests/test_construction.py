@@ -30,7 +30,7 @@ def test_plane_waves_sum_to_the_target(space):
     f = draw_target(space, 8, 0)
     x, truth = sr.sample_data(f, 30, noise=0)
     frequencies, amplitudes, phases = plane_waves(f)
-    z = x.transpose(0, 2, 1).reshape(len(x), -1)[:, f._blocks.active]
+    z = x.transpose(0, 2, 1).reshape(len(x), -1)[:, f.blocks.active]
     waves = np.cos(2 * np.pi * z @ frequencies.T + phases) @ amplitudes
     np.testing.assert_allclose(f.coefficients[0] + waves, truth[:, 0], atol=1e-12)
 

@@ -11,8 +11,7 @@ import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.baselines.rivals import DilatedCNN
-from smoothrate.estimators.catalogue import BUILT_IN, Source
-from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.estimators.task import Task, windows
 from smoothrate.functions.floor import risk_floor, term_variances
 from smoothrate.functions.targets import draw_target
@@ -22,15 +21,23 @@ from smoothrate.networks.transformer import Block, Transformer
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
 
 
-def fitted(name, space=SPACE, n=1024, outputs=1, noise=1.0, device="cpu", seed=0, **extras):
+def fitted(
+    name, space=SPACE, n=1024, outputs=1, noise=1.0, device="cpu", seed=0, options=None, **extras
+):
     f = draw_target(space, 7, seed)
     x, y = sr.sample_data(f, n, outputs, noise, seed + 100)
     shape = {"radius": space.radius, "channels": space.channels, "outputs": outputs}
-    task = Task(n=n, seed=0, device=device, a_dagger=space.a_dagger, noise=noise, **shape, **extras)
+    task = Task(
+        n=n, seed=0, device=device, a_dagger=space.a_dagger, noise=noise, basis=f, **shape, **extras
+    )
     with seeded(0, device), limit_threads(1):
-        estimator = Source(name, "").make(task, f)
+        estimator = sr.estimator(name, **options or {})(task)
         estimator.fit(x, y)
     return estimator, f, x, y
+
+
+def briefly(name, steps):
+    return {"base_steps": steps} if hasattr(BUILT_IN[name].options, "base_steps") else {}
 
 
 def risk(estimator, f, outputs=1):
@@ -105,8 +112,9 @@ def test_transformer_stays_near_the_floor(device):
 
 @pytest.mark.parametrize("name", ["transformer", "transformer-plain"])
 def test_bounds_on_weights_are_enforced(name):
-    rule = TrainingRule(loop_steps=100)
-    estimator, *_ = fitted(name, n=256, max_weight=2.0, max_nonzeros=1500, _rule=rule)
+    estimator, *_ = fitted(
+        name, n=256, max_weight=2.0, max_nonzeros=1500, options=briefly(name, 100)
+    )
     assert max(weight.abs().max() for weight in estimator.model.parameters()) <= 2
     assert 0 < sum(w.count_nonzero() for w in estimator.model.blocks[0].feed.parameters()) <= 1500
 
@@ -131,8 +139,9 @@ def test_neighbours_match_scikit_learn():
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "maxpool"])  # blind to order
 def test_every_estimator_learns(name, device):
-    rule = TrainingRule(loop_steps=300)
-    estimator, f, x, _ = fitted(name, outputs=2, noise=0.5, device=device, seed=1, _rule=rule)
+    estimator, f, x, _ = fitted(
+        name, outputs=2, noise=0.5, device=device, seed=1, options=briefly(name, 300)
+    )
     assert risk(estimator, f, outputs=2) < 0.35 * f(x).var()
 
 
@@ -140,7 +149,7 @@ def test_every_estimator_learns(name, device):
 def test_cnn_sees_exactly_its_window(radius):
     task = Task(n=8, seed=0, device="cpu", a_dagger=1, noise=1, radius=0, channels=2, outputs=2)
     with seeded(0):
-        model = DilatedCNN(replace(task, radius=radius))
+        model = DilatedCNN(replace(task, radius=radius), 64)
         x = torch.rand(1, 2 * radius + 2, 2, requires_grad=True)
     model(x)[0, 0].backward()
     assert x.grad[0].any(dim=1).tolist() == [True] * (2 * radius + 1) + [False]

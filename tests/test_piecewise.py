@@ -1,5 +1,6 @@
 import math
 import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,15 +14,14 @@ import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.baselines.rivals import MaxPool
-from smoothrate.estimators.catalogue import Source
-from smoothrate.estimators.rule import TrainingRule
 from smoothrate.estimators.searched.importance_fit import fit_scores
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.task import Task
-from smoothrate.experiments.settings import IMPORTANCES
 from smoothrate.functions.floor import risk_floor
+from smoothrate.functions.names import IMPORTANCES
 from smoothrate.functions.targets import draw_target
 from smoothrate.networks.transformer import Transformer
-from smoothrate.studies.presets import PARTS
+from smoothrate.studies.presets import PRESETS
 
 TOKENWISE = ("level", "content")
 seeds = st.integers(0, 2**32)
@@ -103,8 +103,8 @@ def test_a_target_is_the_series_of_the_sorted_window():
 @pytest.mark.parametrize("importance", ["content", "smooth"])
 def test_the_norm_under_the_input_law_is_that_of_the_sorted_series(importance):
     f = sr.sample_target(sr.Piecewise(ranked(), importance), 4)
-    x, gamma = sr.sample_data(f, 40_000)[0], f._blocks.gamma
-    blocks = [type(f)(f.space, 4, f.coefficients * (f._block_of == b)) for b in range(len(gamma))]
+    x, gamma = sr.sample_data(f, 40_000)[0], f.blocks.gamma
+    blocks = [type(f)(f.space, 4, f.coefficients * (f.block_of == b)) for b in range(len(gamma))]
     norms = [np.sqrt(np.mean(block(x) ** 2)) for block in blocks]
     assert max(2**gamma * norms) == pytest.approx(f.norm(), rel=0.02)
 
@@ -150,7 +150,7 @@ GIVEN = sr.sample_target(sr.Anisotropic.from_offsets([2, 2, 3, 3, 4]), 5)
 def test_every_kind_of_target_saves_and_exports(importance, tmp_path):
     space = ranked(kind=sr.Anisotropic)
     if importance is not None:
-        space = sr.Piecewise(space, importance, gap=0.01, beta=0.5, seed=3)._with_importance_at(1)
+        space = sr.Piecewise(space, importance, gap=0.01, beta=0.5, seed=3).with_importance_at(1)
     f, again = sr.sample_target(space, 5), {"importance": squared} if importance is squared else {}
     f.save(tmp_path / "f.npz")
     f.export(tmp_path / "data.npz", 20, outputs=2, noise=0.5, seed=7)
@@ -170,16 +170,16 @@ def task_for(space, n, outputs=1, device="cpu", **extras):
     return Task(n=n, seed=0, device=device, **shape, **told, **extras)
 
 
-def fitted(name, f, task):
+def fitted(name, f, task, **options):
     with seeded(0, task.device), limit_threads(1):
-        estimator = Source(name, "").make(task, f)
+        estimator = sr.estimator(name, **options)(replace(task, basis=f))
         estimator.fit(*sr.sample_data(f, task.n, task.outputs, seed=1))
     return estimator
 
 
 @pytest.mark.parametrize("name", ["transformer", "ridge"])
 def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
-    f = draw_target(sr.Piecewise(ranked(8, channels=2))._with_importance_at(1), 7, 0)
+    f = draw_target(sr.Piecewise(ranked(8, channels=2)).with_importance_at(1), 7, 0)
     estimator = fitted(name, f, task_for(f.space, 2048, device=device))
     x, truth = sr.sample_data(f, 1000, noise=0, seed=2)
     assert np.mean((estimator.predict(x) - truth) ** 2) < 3 * risk_floor(1, 2048, 1)
@@ -187,16 +187,17 @@ def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
 
 def test_max_pooling_learns_a_piecewise_target(device):
     f = draw_target(sr.Piecewise(ranked()), 7, 1)
-    task = task_for(f.space, 2048, device=device, _rule=TrainingRule(loop_steps=400, loop_width=32))
+    task = task_for(f.space, 2048, device=device)
+    pooled = fitted("maxpool", f, task, base_steps=400, width=32)
     x, truth = sr.sample_data(f, 1000, noise=0, seed=2)
-    assert np.mean((fitted("maxpool", f, task).predict(x) - truth) ** 2) < 0.35 * truth.var()
+    assert np.mean((pooled.predict(x) - truth) ** 2) < 0.35 * truth.var()
 
 
 def test_descent_learns_an_importance_that_no_channel_holds():
     space, found = sr.Piecewise(ranked(4), "content"), []
     for seed in range(3):
         x, y = sr.sample_data(draw_target(space, 7, seed), 5096, seed=1)
-        scores = fit_scores(task_for(space, 4096), x[:4096], y[:4096])
+        scores = fit_scores(task_for(space, 4096), SearchOptions(), x[:4096], y[:4096])
         top = space.importance_of(x[4096:]).argmax(axis=1)
         found.append(np.mean(scores(x[4096:]).argmax(axis=1) == top))
         assert found[-1] > np.mean(x[4096:, :, 1].argmax(axis=1) == top) + 0.1
@@ -206,7 +207,7 @@ def test_descent_learns_an_importance_that_no_channel_holds():
 @pytest.mark.parametrize("importance", ["level", "neighbours"])
 def test_sorting_equals_the_papers_network_whatever_lies_outside_the_window(importance):
     f = draw_target(sr.Piecewise(ranked(), importance), 7, 0)
-    estimator = fitted("transformer", f, task_for(f.space, 700, 3, _rule=TrainingRule(steps=200)))
+    estimator = fitted("transformer", f, task_for(f.space, 700, 3), steps=200)
     model, x = estimator.model, sr.sample_data(f, 50, 3, seed=2)[0]
     assert len(model.blocks) > 2
     extra = sum(block.radius for block in model.blocks) - f.space.radius
@@ -219,7 +220,7 @@ def test_sorting_equals_the_papers_network_whatever_lies_outside_the_window(impo
 
 def test_max_pooling_takes_each_windows_maximum():
     with seeded(0):
-        network, x = MaxPool(task_for(sr.Piecewise(ranked()), 9, 3)), torch.rand(4, 7, 2)
+        network, x = MaxPool(task_for(sr.Piecewise(ranked()), 9, 3), 64), torch.rand(4, 7, 2)
     features = network.tokens((x - 0.5) * math.sqrt(12))
     pooled = torch.stack([features[:, i : i + 5].amax(1) for i in range(3)], dim=1)
     torch.testing.assert_close(network(x), network.head(pooled)[..., 0])
@@ -233,13 +234,13 @@ def test_a_piecewise_sweep_from_python_equals_the_commands(tmp_path):
     result = sr.measure_rate(space, ["ridge"], sizes=[32, 64, 128], repeats=2, workers=1)
     assert result["ridge"].exponent == pytest.approx(sr.load_result(tmp_path)["ridge"].exponent)
     first, second = (sr.load_target(tmp_path / f"targets/r{r}.npz").space for r in (0, 1))
-    assert not np.allclose(first._correction.coefficients, second._correction.coefficients)
+    assert not np.allclose(first.correction.coefficients, second.correction.coefficients)
 
 
 def test_the_preset_compares_rivals_and_shows_the_heads(tmp_path, monkeypatch, capsys):
     small = {"sizes": (256, 512, 1024), "repeats": 1, "rule": {"loop_steps": 1, "score_steps": 1}}
-    parts = {name: PARTS["piecewise"][name] | small for name in ("window-65", "mlp-65")}
-    monkeypatch.setitem(PARTS, "piecewise", parts)
+    parts = {name: PRESETS["piecewise"].parts[name] | small for name in ("window-65", "mlp-65")}
+    monkeypatch.setitem(PRESETS, "piecewise", replace(PRESETS["piecewise"], parts=parts))
     flags = ["--preset", "piecewise", "--out", tmp_path, "--workers", 1]
     assert call("smoothrate.rate_experiment", *flags) == 0
     ours = strict_json(tmp_path / "window-65/fits/transformer/n1024-r0.json")

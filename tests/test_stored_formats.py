@@ -10,7 +10,7 @@ from support import FIXTURES, call
 import grokadd as ga
 import smoothrate as sr
 from grokadd.studies.design import design_for
-from smoothrate.estimators.rule import TrainingRule
+from smoothrate.estimators.searched.options import SearchOptions
 
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
 
@@ -76,10 +76,10 @@ def test_a_newer_format_is_refused(stored, load, folder, file):
 
 
 def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
-    rule = sr.load_result(stored / "sweep")._plan.rule
-    assert (rule.maturity(2**20, 1), rule.prior(1, 2.5)) == (0, (1, rule.length_scale))
-    assert (rule.pooling, rule.remember_gradients) == (0, False)
-    assert (TrainingRule().maturity(2**20, 1), TrainingRule().prior(1, 2.5)[0]) == (1, 2.5)
+    kept = SearchOptions(**sr.load_result(stored / "sweep").plan.constants.of("transformer"))
+    assert (kept.precision(2**20, 1), kept.prior(1, 2.5)) == (0, (1, kept.length_scale))
+    assert (kept.pooling, kept.saga, kept.head_power) == (0, False, 1.0)
+    assert (SearchOptions().precision(2**20, 1), SearchOptions().prior(1, 2.5)[0]) == (1, 2.5)
 
 
 def test_a_piecewise_target_opens(stored):

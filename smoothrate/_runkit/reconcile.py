@@ -23,24 +23,30 @@ def reconcile(
     *,
     growing: Collection[str] = (),
     free: Collection[str] = (),
+    gaining: Collection[str] = (),
 ) -> Plan:
     """The plan to follow in `folder`. Nothing is written.
 
     `read` makes a plan of a stored config. `resolve` makes the plan that is asked for, and gets the
     stored one, if any, to fill what the user left open. The two must agree, except that a
-    `growing` count may rise, a `growing` list may gain members, and `free` settings may change.
+    `growing` count may rise, a `growing` list may gain members, a `gaining` table may gain entries,
+    and `free` settings may change.
     """
     if (stored := stored_config(folder, kind)) is None:
         return resolve(None)
     earlier = read(stored)
     plan = resolve(earlier)
     old, new = earlier.to_config(), plan.to_config()
+    for name in gaining:
+        old[name] = new[name] | old[name]
     grown = [name for name in growing if _includes(new[name], old[name])]
     refuse_changes(folder, old, new, [*free, *grown])
     return plan
 
 
 def _includes(new: Any, old: Any) -> bool:
+    if new is None or old is None:  # a count with no limit
+        return new is None
     return set(new) >= set(old) if isinstance(old, list | tuple) else bool(new >= old)
 
 
@@ -66,7 +72,8 @@ def differences(
     for name, value in asked.items():
         held = stored.get(name)
         if isinstance(value, dict) and isinstance(held, dict) and value.keys() == held.keys():
-            yield from ((f"{name}.{inner}", *pair) for inner, *pair in differences(held, value))
+            for inner, old, new in differences(held, value):
+                yield f"{name}.{inner}", old, new
         elif _as_json(value) != _as_json(held):
             yield name, held, value
 

@@ -7,10 +7,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, claim
 from smoothrate._runkit.jobs import Resources, run_jobs
 from smoothrate._runkit.presentation import duration, progress_bar
@@ -32,6 +33,7 @@ class Job:
     work: Callable[[str], Any]
     store: Callable[[Any, float], str | None]
     cost: float = 1.0  # its share of the time, roughly
+    prefers_cpu: bool = False  # with device "auto", it stays off a GPU
 
 
 class JobFolder(ABC):
@@ -81,9 +83,21 @@ def completed(
         if reused := total - len(jobs):
             message = f"reusing {reused:,} of {total:,} {noun}, stored in {folders[0].folder}"
             _log.warning("note: %s", message)  # the level that Python shows without any set-up
-        if jobs:
-            _run(jobs, resources, noun, shown, patience)
+        for group, place in _by_device(jobs, resources):
+            _run(group, place, noun, shown, patience)
         yield
+
+
+def _by_device(jobs: list[Job], resources: Resources) -> list[tuple[list[Job], Resources]]:
+    """Beside a GPU, the jobs that are faster without it go first, on every core."""
+    may_use_gpu = resources.scheduler is not None or resolve_device(resources.device) == "cuda"
+    groups = [(jobs, resources)]
+    if resources.device == "auto" and may_use_gpu:
+        groups = [
+            ([job for job in jobs if job.prefers_cpu], replace(resources, device="cpu")),
+            ([job for job in jobs if not job.prefers_cpu], resources),
+        ]
+    return [(group, place) for group, place in groups if group]
 
 
 def _perform(numbered: tuple[int, Callable[[str], Any]], device: str) -> Any:

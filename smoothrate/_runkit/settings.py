@@ -21,16 +21,19 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
+def check_names(names: Collection[object], known: Collection[str]) -> None:
+    if unknown := [str(name) for name in names if name not in known]:
+        close = difflib.get_close_matches(unknown[0], known, n=1)
+        cure = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+        raise InputError(f"there is no setting {unknown[0]!r}; {cure}")
+
+
 def build(kind: type[Settings], values: object) -> Settings:
     """An instance of the dataclass `kind`. Lists become tuples."""
     if not isinstance(values, dict):
         raise InputError(f"the settings are {values!r}; give names with their values")
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    if unknown := [str(name) for name in values if name not in known]:
-        name = unknown[0]
-        close = difflib.get_close_matches(name, known, n=1)
-        cure = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-        raise InputError(f"there is no setting {name!r}; {cure}")
+    check_names(values, known)
     for name, field in known.items():
         if name not in values and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"the setting {name!r} is missing; add it")

@@ -67,6 +67,19 @@ def training_team(size: int) -> Iterator[ThreadTeam]:
         yield team
 
 
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """Flush denormals to zero in this thread, and then restore its mode."""
+    import torch
+
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
 def over_ranges(work: Callable[[int, int], Outcome], count: int, grain: int) -> list[Outcome]:
     """`work(start, stop)` over `range(count)` in pieces of `grain`, on the thread budget."""
     starts = range(0, count, grain)

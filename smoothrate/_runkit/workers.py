@@ -42,6 +42,7 @@ class _Worker(Generic[Job]):
     def __init__(self, attempt: Attempt[Job], slot: int, threads: int) -> None:
         self._attempt, self._slot = attempt, slot
         self._limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
+        self._limits["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e15"  # it takes a larger job for a leak
         self._pool: Any = None
 
     def _restart(self) -> None:

@@ -6,41 +6,72 @@ from typing import Any, Protocol
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from smoothrate.estimators.rule import TrainingRule
+from smoothrate._runkit.checks import InputError
 from smoothrate.functions.spaces import Floats
+from smoothrate.functions.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """x is (n, outputs + 2·radius, channels) and y is (n, outputs)."""
+    """What a factory gets: the shapes of one fit, and what is known of its problem.
+
+    x is (n, outputs + 2·radius, channels) and y is (n, outputs). An estimator that reads `noise`,
+    `a_dagger`, `roughest` or `basis` is told something that a learner seldom knows.
+
+    Arguments:
+        n: Sequences in the sample.
+        seed: For the estimator's own randomness. It is below 2³², which every library accepts.
+        device: "cpu" or "cuda".
+        radius: Tokens on each side of an output.
+        channels: Numbers in a token.
+        outputs: Outputs of each sequence.
+        noise: The noise's standard deviation σ; None for a data set.
+        a_dagger: The effective smoothness a†; None for a problem with no theory.
+        roughest: The smallest smoothness of any coordinate.
+        basis: The target with all its coefficients set to zero.
+        piecewise: Whether the tokens that matter move with the input.
+        reach: If so, how far a token's importance looks. `radius` includes it.
+        max_weight, max_nonzeros: The paper's B and S, if the transformers must keep to them.
+    """
 
     n: int
-    seed: int  # below 2³², which every library accepts
+    seed: int
     device: str
-    a_dagger: float
-    noise: float
     radius: int
     channels: int
     outputs: int
-    piecewise: bool = False  # whether the tokens that matter move with the input
-    reach: int = 0  # if so, how far a token's importance looks; `radius` includes it
-    max_weight: float | None = None  # the paper's B and S, if the transformers must keep to them
+    noise: float | None = None
+    a_dagger: float | None = None
+    roughest: float | None = None
+    basis: Target | None = field(default=None, repr=False)
+    piecewise: bool = False
+    reach: int = 0
+    max_weight: float | None = None
     max_nonzeros: int | None = None
-    _roughest: float | None = field(default=None, repr=False)  # the smallest a
-    _rule: TrainingRule = field(default_factory=TrainingRule, repr=False)
 
     @property
-    def _information(self) -> float:
-        return self.n * self.outputs / self.noise**2
+    def information(self) -> float:
+        """Observations over σ², or the observations alone if σ is unknown or zero."""
+        return self.n * self.outputs / (self.noise or 1) ** 2
 
     @property
-    def _ranked_window(self) -> int:
+    def ranked_window(self) -> int:
         """How many tokens a piecewise target sorts."""
         return 2 * (self.radius - self.reach) + 1
 
+    def required_theory(self) -> tuple[float, float]:
+        """a† and σ, for an estimator that cannot do without them."""
+        if not (self.a_dagger and self.noise):
+            raise InputError("this estimator must be told a† and σ; use transformer-trained")
+        return self.a_dagger, self.noise
+
 
 class Estimator(Protocol):
-    """It may also set a dict `details` of numbers and flags, which is kept in the fit's record."""
+    """It may also set any of these, in `fit`.
+
+    - `details`: a dict of numbers and flags, which is kept in the fit's record.
+    - `model` and `history`, which `Result.fitted` hands on.
+    """
 
     def fit(self, x: Floats, y: Floats) -> Any: ...
 

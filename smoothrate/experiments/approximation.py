@@ -1,42 +1,63 @@
-"""The preset `approximation`: error against non-zeros, of constructed and of trained networks."""
+"""The approximation experiment: error against non-zeros, of constructed and of trained networks."""
 
-import json
-from contextlib import closing, suppress
+import logging
+import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
-from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, claim, stored_config
-from smoothrate._runkit.jobs import Failure, Resources, run_jobs
-from smoothrate._runkit.presentation import duration, progress_bar
-from smoothrate._runkit.reconcile import refuse_changes
+from smoothrate._runkit.dry_run import Forecast
+from smoothrate._runkit.jobs import Failure
+from smoothrate._runkit.probing import Prober
+from smoothrate._runkit.provenance import check_stamp, stamp
+from smoothrate._runkit.reconcile import reconcile
+from smoothrate._runkit.resumable import Job, JobFolder
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json
-from smoothrate.estimators.rule import TrainingRule, amended, stored_rule
+from smoothrate.estimators.catalogue import BuiltIn
 from smoothrate.estimators.task import Task
+from smoothrate.experiments.constants import Constants, Values, take_constants
+from smoothrate.experiments.cost import LIBRARY_BYTES
 from smoothrate.experiments.plan import MAX_REPEATS, space_of
 from smoothrate.experiments.settings import KIND, Settings
 from smoothrate.functions.floor import terms_within
 from smoothrate.functions.spaces import Space, truncation_for
 from smoothrate.functions.targets import MAX_VALUES, draw_target, sample_data
 
-PRESET = "approximation"
-Job = tuple[str, int, int]  # "constructed" or "trained", the place of its accuracy or bound, repeat
+_log = logging.getLogger(__name__)
 
+PRESET = "approximation"
 _FLAGS = ("space", "a", "radius", "channels", "repeats", "seed")
 _TEST_POINTS = 4096
 _FINEST_WAVES = 3000  # terms that the finest default accuracy needs, about
-_TRAINED_NOISE = 0.05  # labels are exact; this only sets the weight of the smoothness penalty
 _TRAINING = {"steps": 4000, "batch": 1024, "growth": 1e-6}
 
 
+class Network(NamedTuple):
+    kind: str  # constructed or trained
+    place: int  # of its accuracy, or of its bound on the non-zeros
+    repeat: int
+
+
+class Measured(TypedDict, total=False):
+    error: float
+    nonzeros: float
+    max_weight: float
+    device: str
+    reason: str  # if it failed
+    retry: bool
+    wall_seconds: float
+    settings: Values
+
+
 @dataclass(frozen=True, kw_only=True)
-class Approximation:
+class ApproximationPlan:
     space: str = Settings.space
     a: tuple[float, ...] = Settings.a
     radius: int | None = None
@@ -46,7 +67,8 @@ class Approximation:
     accuracies: tuple[float, ...] = ()  # by default, six that suit a†
     trained_nonzeros: tuple[int, ...] = (1000, 4000, 16_000, 64_000, 256_000)
     trained_sequences: int = 65_536
-    rule: dict[str, Any]
+    trained_noise: float = 0.05  # labels are exact; this only weighs the smoothness penalty
+    constants: Constants
 
     @property
     def domain(self) -> Space:
@@ -58,26 +80,46 @@ class Approximation:
         space = self.domain
         return truncation_for(space, terms_within(space.a_dagger, (min(self.accuracies) / 5) ** 2))
 
-    def jobs(self) -> list[Job]:
-        counts = {"constructed": len(self.accuracies), "trained": len(self.trained_nonzeros)}
+    @property
+    def asked(self) -> dict[str, tuple[float, ...]]:
+        return {"constructed": self.accuracies, "trained": self.trained_nonzeros}
+
+    def networks(self) -> list[Network]:
         return [
-            (kind, place, repeat)
+            Network(kind, place, repeat)
             for repeat in range(self.repeats)
-            for kind, count in counts.items()
-            for place in range(count)
+            for kind, values in self.asked.items()
+            for place in range(len(values))
         ]
 
+    def _settings(self) -> Values:
+        return {name: value for name, value in asdict(self).items() if name != "constants"}
 
-def _resolve(values: dict[str, Any]) -> Approximation:
-    values = {name: value for name, value in values.items() if name != "preset"}
-    values["rule"] = asdict(stored_rule(values.get("rule", _TRAINING)))
-    space = build(Approximation, values).domain
+    def to_config(self) -> Values:
+        return {"kind": KIND, "preset": PRESET, **self._settings(), **self.constants.to_config()}
+
+    def stamp(self) -> Values:
+        options = {f"the option {k}": v for k, v in self.constants.of("transformer").items()}
+        return stamp(self._settings() | options | {"repeats": None})
+
+
+def _resolve(values: Values, earlier: ApproximationPlan | None = None) -> ApproximationPlan:
+    values = {name: value for name, value in values.items() if name not in ("preset", "kind")}
+    if earlier is None:
+        values.setdefault("rule", _TRAINING)
+    else:
+        values = {k: v for k, v in earlier.to_config().items() if k not in _FLAGS} | values
+        del values["kind"], values["preset"]
+    constants = take_constants(values, earlier.constants if earlier else None)
+    values["constants"] = constants.completed(["transformer"])
+    space = build(ApproximationPlan, values).domain
     check_real("a†", space.a_dagger, 0.25, 3)
     default = np.geomspace(10, _FINEST_WAVES, 6) ** -space.a_dagger * 2**space.a_dagger
     values.setdefault("accuracies", [float(f"{value:.2g}") for value in default])
-    plan = build(Approximation, values)
+    plan = build(ApproximationPlan, values)
     check_integer("repeats", plan.repeats, 1, MAX_REPEATS)
     check_seed("seed", plan.seed)
+    check_real("trained_noise", plan.trained_noise, 1e-6, 1e6)
     check_integer("trained_sequences", plan.trained_sequences, 8, MAX_VALUES // space.a.size)
     for name, low in (("accuracies", 1e-12), ("trained_nonzeros", 1)):
         if not isinstance(listed := getattr(plan, name), tuple) or len(listed) < 3:
@@ -88,32 +130,15 @@ def _resolve(values: dict[str, Any]) -> Approximation:
     return plan
 
 
-def plan_for(folder: Path, config: dict[str, Any], flags: dict[str, Any]) -> Approximation:
-    for name in flags.keys() - set(_FLAGS):
-        raise InputError(f"the preset {PRESET} has no --{name.replace('_', '-')}; drop it")
-    if (stored := stored_config(folder, KIND)) is None:
-        return _resolve(config | flags)
-    if stored.get("preset") != PRESET:
-        raise InputError(f"{folder} holds another study, not {PRESET}; give another --out")
-    earlier = _resolve(stored)
-    kept = {name: value for name, value in stored.items() if name not in _FLAGS}
-    rule = amended(TrainingRule(**earlier.rule), config.get("rule", {}))
-    asked = _resolve(kept | config | flags | {"rule": rule})
-    free = ["repeats"] if asked.repeats >= earlier.repeats else []
-    refuse_changes(folder, asdict(earlier), asdict(asked), free)
-    return asked
-
-
-def _measure(plan: Approximation, job: Job, device: str) -> dict[str, Any]:
-    from smoothrate.estimators.searched.transformer import SearchedTransformer
+def _measure(plan: ApproximationPlan, network: Network, device: str) -> Measured:
     from smoothrate.networks.construction import construct_network
 
-    (kind, place, repeat), space = job, plan.domain
+    (kind, place, repeat), space = network, plan.domain
     target = draw_target(space, plan.truncation, derive_seed(plan.seed, "target", repeat))
     fresh, truth = sample_data(target, _TEST_POINTS, 1, 0, derive_seed(plan.seed, "test", repeat))
     if kind == "constructed":
-        network = construct_network(target, plan.accuracies[place])
-        outputs, sizes = network(fresh), network.model.size()
+        built = construct_network(target, plan.accuracies[place])
+        outputs, sizes = built(fresh), built.model.size()
     else:
         seed = derive_seed(plan.seed, "sample", repeat)
         task = Task(
@@ -121,60 +146,103 @@ def _measure(plan: Approximation, job: Job, device: str) -> dict[str, Any]:
             seed=seed % 2**32,
             device=device,
             a_dagger=space.a_dagger,
-            noise=_TRAINED_NOISE,
+            noise=plan.trained_noise,
             radius=space.radius,
             channels=space.channels,
             outputs=1,
             max_nonzeros=plan.trained_nonzeros[place],
-            _roughest=float(space.a.min()),
-            _rule=TrainingRule(**plan.rule),
+            roughest=float(space.a.min()),
         )
         with seeded(task.seed, device):
-            (fitted := SearchedTransformer(task)).fit(*sample_data(target, task.n, 1, 0, seed))
+            fitted: Any = BuiltIn("transformer", plan.constants.of("transformer"))(task)
+            fitted.fit(*sample_data(target, task.n, 1, 0, seed))
         outputs, sizes = fitted.predict(fresh), fitted.model.size()
-    return {"error": float(np.sqrt(np.mean((outputs - truth) ** 2))), "device": device, **sizes}
+    error = float(np.sqrt(np.mean((outputs - truth) ** 2)))
+    return cast(Measured, {"error": error, "device": device, **sizes})
 
 
-def _path(folder: Path, job: Job) -> Path:
-    return folder / "networks" / "{}-{}-r{}.json".format(*job)
+def _is_whole(record: Values) -> bool:
+    numbers = [record.get(name) for name in ("error", "nonzeros", "max_weight")]
+    measured = all(isinstance(v, int | float) and 0 <= v < math.inf for v in numbers)
+    return measured or ("reason" in record and "error" not in record)
 
 
-def _records(folder: Path, plan: Approximation) -> dict[Job, dict[str, Any]]:
-    records = {}
-    for job in plan.jobs():
-        if _path(folder, job).exists():
-            with suppress(DamagedFile):  # it is then measured again
-                records[job] = read_json(_path(folder, job))
-    return records
+class Approximation(JobFolder):
+    def __init__(self, folder: Path, config: Values, flags: Values) -> None:
+        if foreign := [name.replace("_", "-") for name in flags if name not in _FLAGS]:
+            raise InputError(f"the preset {PRESET} has no --{foreign[0]}; drop it")
+        self.folder, self._values = folder, config | flags
+        self.plan = self._planned()
 
+    def _planned(self) -> ApproximationPlan:
+        def read(stored: Values) -> ApproximationPlan:
+            if stored.get("preset") != PRESET:
+                raise InputError(
+                    f"{self.folder} holds another study, not {PRESET}; give another --out"
+                )
+            return _resolve(stored)
 
-def describe(folder: Path, plan: Approximation, resources: Resources) -> str:
-    left = len(plan.jobs()) - len(_records(folder, plan))
-    workers = 1 if resources.scheduler else resources.local_workers
-    return (
-        f"{json.dumps(asdict(plan))}\njobs: {left} of {len(plan.jobs())} networks to do\n"
-        f"estimate: about {duration(10 + 1.5 * left / workers)} on {workers} CPU worker(s), "
-        "with 1 GiB of memory each"
-    )
+        asked = partial(_resolve, self._values)
+        return reconcile(self.folder, KIND, read, asked, growing=["repeats"])
 
+    def checked_config(self) -> Values:
+        self.records()
+        return self._planned().to_config()
 
-def run_approximation(folder: Path, plan: Approximation, resources: Resources) -> str:
-    """Build and train what is missing, write the report, and return the closing table."""
-    from smoothrate.reports.approximation import write_report
+    def job_count(self) -> int:
+        return len(self.plan.networks())
 
-    resources.check_scheduler()
-    with claim(folder):
-        plan_for(folder, asdict(plan), {})  # another process may have come between
-        write_json(folder / CONFIG, {"kind": KIND, "preset": PRESET, **asdict(plan)})
-        (folder / "networks").mkdir(exist_ok=True)
-        records, clock = _records(folder, plan), Stopwatch()
-        if pending := [job for job in plan.jobs() if job not in records]:
-            (folder / RESULT).unlink(missing_ok=True)
-        outcomes = run_jobs(partial(_measure, plan), pending, resources)
-        with progress_bar("building", len(pending), 0, True) as bar, closing(outcomes):
-            for job, outcome in outcomes:
-                found = {"reason": outcome.reason} if isinstance(outcome, Failure) else outcome
-                records[job] = found | {"wall_seconds": clock.lap()}
-                write_json(_path(folder, job), records[job])
-                bar.update()
-        return write_report(folder, plan, records)
+    def _path(self, network: Network) -> Path:
+        return self.folder / "networks" / "{}-{}-r{}.json".format(*network)
+
+    def records(self) -> dict[Network, Measured]:
+        records, current = {}, self.plan.stamp()
+        for network in self.plan.networks():
+            if (path := self._path(network)).exists():
+                content: Values = {}
+                with suppress(DamagedFile):
+                    content = read_json(path)
+                check_stamp(self.folder, content.get("settings"), current)
+                if _is_whole(content):
+                    records[network] = cast(Measured, content)
+                else:
+                    _log.warning("the record %s is damaged; its network counts as not done", path)
+        return records
+
+    def _pending(self) -> list[Network]:
+        done = {network for network, record in self.records().items() if not record.get("retry")}
+        return [network for network in self.plan.networks() if network not in done]
+
+    def prepare_jobs(self) -> list[Job]:
+        (self.folder / "networks").mkdir(exist_ok=True)
+        return [
+            Job(
+                name=self._path(network).stem,
+                work=partial(_measure, self.plan, network),
+                store=partial(self._store, network),
+                prefers_cpu=True,
+            )
+            for network in self._pending()
+        ]
+
+    def _store(self, network: Network, outcome: Measured | Failure, seconds: float) -> str | None:
+        if isinstance(outcome, Failure):
+            outcome = {"reason": outcome.reason, "retry": outcome.retry}
+        origin = {"wall_seconds": seconds, "settings": self.plan.stamp()}
+        write_json(self._path(network), {**outcome, **origin})
+        return outcome.get("reason")
+
+    def forecast(self, prober: Prober) -> Forecast:
+        plan, pending, seconds = self.plan, self._pending(), {}
+        sizes = {"constructed": [1 / value for value in plan.accuracies]}
+        sizes["trained"] = list(plan.trained_nonzeros)
+        for kind in dict.fromkeys(network.kind for network in pending):
+            ranked = sorted(enumerate(sizes[kind]), key=lambda pair: pair[1])
+            works = {size: partial(_measure, plan, Network(kind, i, 0)) for i, size in ranked}
+            seconds[kind] = prober.seconds(works, warm_up=kind)[0]
+        return Forecast(
+            config=self.checked_config(),
+            jobs=f"{len(pending)} of {self.job_count()} networks to do",
+            seconds=[seconds[kind][sizes[kind][place]] for kind, place, _ in pending],
+            memory=2 * LIBRARY_BYTES,
+        )

@@ -1,11 +1,9 @@
 """A sweep with nothing left open: checked, stored as `config.json`, and extended."""
 
+import math
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from smoothrate._runkit.checks import (
     InputError,
@@ -15,105 +13,115 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.folder import stored_config
-from smoothrate._runkit.reconcile import refuse_changes
-from smoothrate._runkit.seeds import derive_seed
+from smoothrate._runkit.reconcile import reconcile
 from smoothrate._runkit.settings import build
-from smoothrate.estimators.rule import TrainingRule, amended, stored_rule
-from smoothrate.experiments.settings import IMPORTANCES, KIND, Settings
-from smoothrate.functions.floor import CUT_SHARE, cut_energy, risk_floor, terms_needed
+from smoothrate.estimators.catalogue import BUILT_IN
+from smoothrate.experiments.constants import Constants, Values, take_constants
+from smoothrate.experiments.settings import KIND, SPACE_SETTINGS, TARGET_SETTINGS, Settings
+from smoothrate.functions.floor import terms_needed
+from smoothrate.functions.names import IMPORTANCES
 from smoothrate.functions.piecewise import Piecewise
-from smoothrate.functions.spaces import MAX_TERMS, SPACES, Space, kept_blocks, truncation_for
+from smoothrate.functions.problem import Facts, RateProblem, UsersProblem
+from smoothrate.functions.space_problem import SpaceProblem
+from smoothrate.functions.spaces import MAX_TERMS, SPACES, Space, truncation_for
 from smoothrate.functions.targets import MAX_VALUES
 from smoothrate.rates.power_law import MIN_SIZES
 
 MIN_SIZE, MAX_SIZE, MAX_OUTPUTS, MAX_REPEATS, MAX_FITS = 8, 2**26, 4096, 10_000, 1_000_000
 _TEST_POINTS = 4096
-_EXTENDABLE = ("sizes", "repeats", "estimators")
+_GROWING = ("sizes", "repeats", "costly_repeats")
+_NOT_IN_A_FIT = (*_GROWING, "estimators", "tolerance", "kind", "rule", "options")
 
 
-def space_of(settings: Settings, repeat: int | None = None) -> Space:
-    """`a` is a list in the order of `--a`, or from Python the whole array.
-
-    A `repeat` has its own order of channels and its own smooth importance, if those are asked for.
-    """
+def space_of(settings: Settings) -> Space:
+    """The space that flags or a config describe. `a` is in the order of `--a`, or a whole array."""
     check_choice("space", settings.space, SPACES)
-    for name in ("piecewise", "permute_channels"):
-        check_flag(name, getattr(settings, name))
+    check_flag("piecewise", settings.piecewise)
     kind, a = SPACES[settings.space], settings.a
     if isinstance(a, tuple) and a and isinstance(a[0], tuple):
         space = kind(a)
     else:
         space = kind.from_offsets(a, radius=settings.radius, channels=settings.channels)
-    rng = None
-    if settings.permute_channels and repeat is not None:
-        rng = np.random.default_rng(derive_seed(settings.seed, "channels", repeat))
-        space = kind(rng.permutation(space.a))
-    if not settings.piecewise:
-        for name in ("importance", "gap", "beta"):
-            if getattr(settings, name) != getattr(Settings, name):
-                raise InputError(f"{name} belongs to piecewise targets; add --piecewise")
-        return space
-    check_choice("importance", settings.importance, IMPORTANCES)
-    seed = 0 if repeat is None else derive_seed(settings.seed, "importance", repeat)
-    sorting = Piecewise(space, settings.importance, gap=settings.gap, beta=settings.beta, seed=seed)
-    return sorting._with_importance_at(int(rng.integers(sorting.channels))) if rng else sorting
+    if settings.piecewise:
+        check_choice("importance", settings.importance, IMPORTANCES)
+        return Piecewise(space, settings.importance, gap=settings.gap, beta=settings.beta)
+    for name in ("importance", "gap", "beta"):
+        if getattr(settings, name) != getattr(Settings, name):
+            raise InputError(f"{name} belongs to piecewise targets; add --piecewise")
+    return space
+
+
+def _description(space: Space) -> Values:
+    """The settings from which `space_of` makes this space again."""
+    values = {"space": space.kind, "a": space.a}
+    if not isinstance(space, Piecewise):
+        return values
+    if not isinstance(space.importance, str):
+        raise InputError(
+            f"a sweep stores its importance by name; choose from {', '.join(IMPORTANCES)}"
+        )
+    law = {name: getattr(space, name) for name in ("importance", "gap", "beta")}
+    return values | law | {"piecewise": True}
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    rule: TrainingRule
+    problem: RateProblem
+    constants: Constants
     test_points: int  # noiseless outputs on which each risk is taken
 
-    @cached_property
+    @property
     def space(self) -> Space:
-        return space_of(self.settings)
+        if not isinstance(self.problem, SpaceProblem):
+            raise InputError("this sweep is of your own problem, which has no space")
+        return self.problem.space
 
     @property
-    def truncation(self) -> float:
-        return self.settings.truncation or 0.0
+    def noise(self) -> float | None:
+        """σ; None for a data set, whose noise is its own."""
+        is_data = isinstance(self.problem, UsersProblem) and self.problem.facts.sequences
+        return None if is_data else self.settings.noise
 
-    @cached_property
-    def terms(self) -> int:
-        return int(kept_blocks(self.space, self.truncation).sizes.sum())
+    def repeats_of(self, estimator: str) -> int:
+        settings = self.settings
+        is_costly = estimator in BUILT_IN and BUILT_IN[estimator].costly
+        return min(settings.repeats, (is_costly and settings.costly_repeats) or settings.repeats)
 
-    def floor(self, n: int) -> float:
-        """Over the terms that the targets have, so that it is a true lower bound."""
-        observations = n * self.settings.outputs
-        return risk_floor(self.space.a_dagger, observations, self.settings.noise, self.terms)
+    def floor(self, n: int) -> float | None:
+        return self.problem.floor(n * self.settings.outputs, self.settings.noise)
 
     def cautions(self) -> list[str]:
-        settings, a_dagger, notes = self.settings, self.space.a_dagger, []
-        if settings.space == "mixed" and (self.space.a == a_dagger).sum() > 1:
-            notes.append("The two smallest a are equal, a case that the theorem does not cover.")
-        if settings.piecewise and settings.outputs > 1:
-            notes.append(
-                "Neighbouring outputs mostly share their top tokens, so the floor may be out of "
-                "reach. Measure piecewise rates with one output a sequence."
+        settings = self.settings
+        return self.problem.cautions(settings.sizes[-1], settings.outputs, settings.noise)
+
+    def to_config(self) -> Values:
+        values = asdict(self.settings)
+        if isinstance(self.problem, UsersProblem):
+            unused = (
+                *SPACE_SETTINGS,
+                *TARGET_SETTINGS,
+                *(() if self.noise is not None else ["noise"]),
             )
-        least = risk_floor(a_dagger, settings.sizes[-1] * settings.outputs, settings.noise)
-        if (share := cut_energy(a_dagger, self.terms) / least) >= CUT_SHARE:
-            notes.append(
-                f"The truncation is too tight for n = {settings.sizes[-1]:,}: it cuts off "
-                f"{share:.0%} of the floor, and curves will fall too fast. Start a new folder "
-                "with these sizes and the default truncation."
-            )
-        return notes
+            values = {name: value for name, value in values.items() if name not in unused}
+            values["problem"] = asdict(self.problem.facts)
+        extras = {"test_points": self.test_points, **self.constants.to_config()}
+        return {"kind": KIND, **values, **extras}
 
-    def to_config(self) -> dict[str, Any]:
-        extras = {"test_points": self.test_points, "rule": asdict(self.rule)}
-        return {"kind": KIND, **asdict(self.settings), **extras}
+    def draws(self) -> Values:
+        """The settings that decide a fit's data. Sweeps that agree on them are paired."""
+        return {
+            name: value for name, value in self.to_config().items() if name not in _NOT_IN_A_FIT
+        }
 
 
-def _checked(settings: Settings) -> Settings:
-    space = space_of(settings)
-    check_real("a†", space.a_dagger, 0.05, 50)
+def _checked_sweep(settings: Settings, radius: int, channels: int) -> Settings:
     check_integer("outputs", settings.outputs, 1, MAX_OUTPUTS)
-    check_real("noise", settings.noise, 1e-6, 1e6)
     check_integer("repeats", settings.repeats, 1, MAX_REPEATS)
     check_real("tolerance", settings.tolerance, 0, 1, strict=True)
     check_seed("seed", settings.seed)
+    if settings.costly_repeats is not None:
+        check_integer("costly_repeats", settings.costly_repeats, 1, MAX_REPEATS)
     if settings.max_weight is not None:
         check_real("max_weight", settings.max_weight, 0, strict=True)
     if settings.max_nonzeros is not None:
@@ -126,28 +134,20 @@ def _checked(settings: Settings) -> Settings:
             )
     for size in settings.sizes:
         check_integer("a size", size, MIN_SIZE, MAX_SIZE)
-    sizes, estimators = (
-        tuple(sorted(set(settings.sizes))),
-        tuple(dict.fromkeys(settings.estimators)),
-    )
+    sizes = tuple(sorted(set(settings.sizes)))
+    estimators = tuple(dict.fromkeys(settings.estimators))
     if len(sizes) < MIN_SIZES:
         raise InputError(
             f"sizes has {len(sizes)} different values; a slope needs {MIN_SIZES} or more"
         )
-    length = settings.outputs + 2 * space.radius
-    check_integer("size × length × channels", sizes[-1] * length * space.channels, 1, MAX_VALUES)
+    length = settings.outputs + 2 * radius
+    check_integer("size × length × channels", sizes[-1] * length * channels, 1, MAX_VALUES)
     fits = len(sizes) * settings.repeats * len(estimators)
     check_integer("sizes × repeats × estimators", fits, 1, MAX_FITS)
-    filled: dict[str, Any] = {"radius": space.a.shape[1] // 2, "channels": len(space.a)}
-    if isinstance(space, Piecewise):  # each output's window is sorted apart
-        sorted_values = sizes[-1] * settings.outputs * space.a.size
-        check_integer("size × outputs × coordinates", sorted_values, 1, MAX_VALUES // 4)
-        filled["gap"] = space.gap
-    return replace(settings, sizes=sizes, estimators=estimators, **filled)
+    return replace(settings, sizes=sizes, estimators=estimators)
 
 
-def _default_truncation(settings: Settings) -> float:
-    space = space_of(settings)
+def _default_truncation(space: Space, settings: Settings) -> float:
     terms = terms_needed(space.a_dagger, settings.sizes[-1] * settings.outputs, settings.noise)
     if terms > MAX_TERMS:
         raise InputError(
@@ -157,40 +157,100 @@ def _default_truncation(settings: Settings) -> float:
     return truncation_for(space, terms)
 
 
-def resolve(values: dict[str, Any]) -> Plan:
-    """A plan from settings, or from a stored config."""
-    values = dict(values)
-    rule = stored_rule(values.pop("rule", {}))
+def _on_space(values: Values, space: Space | None) -> tuple[Settings, RateProblem]:
+    settings = build(Settings, values | (_description(space) if space else {}))
+    space = space or space_of(settings)
+    check_real("a†", space.a_dagger, 0.05, 50)
+    check_real("noise", settings.noise, 1e-6, 1e6)
+    check_flag("permute_channels", settings.permute_channels)
+    settings = _checked_sweep(settings, space.radius, space.channels)
+    filled: dict[str, Any] = {"radius": space.a.shape[1] // 2, "channels": len(space.a)}
+    if isinstance(space, Piecewise):  # each output's window is sorted apart
+        sorted_values = settings.sizes[-1] * settings.outputs * space.a.size
+        check_integer("size × outputs × coordinates", sorted_values, 1, MAX_VALUES // 4)
+        filled["gap"] = space.gap
+    if (truncation := settings.truncation) is None:
+        truncation = _default_truncation(space, settings)
+    check_real("truncation", truncation, 0, strict=True)
+    problem = SpaceProblem(space, truncation, settings.permute_channels)
+    return replace(settings, truncation=truncation, **filled), problem
+
+
+def _on_users_problem(values: Values, problem: UsersProblem) -> tuple[Settings, RateProblem]:
+    defaults: Values = {}
+    if misplaced := [name for name in TARGET_SETTINGS if name in values]:
+        raise InputError(f"{misplaced[0]} belongs to the built-in spaces; drop it")
+    if (rows := problem.facts.sequences) is not None:
+        if "noise" in values or values.get("outputs") not in (None, problem.facts.outputs):
+            raise InputError("a data set has its own noise and outputs; drop those settings")
+        check_integer("the number of rows to train on", rows, 4 * MIN_SIZE, MAX_VALUES)
+        halvings = [min(rows, MAX_SIZE) >> k for k in range(7)]
+        defaults = {
+            "sizes": [n for n in halvings if n >= MIN_SIZE],
+            "outputs": problem.facts.outputs,
+        }
+    settings = build(Settings, defaults | values)
+    check_real("noise", settings.noise, 0, 1e6)
+    settings = _checked_sweep(settings, problem.radius, problem.channels)
+    if rows is not None and settings.sizes[-1] > rows:
+        raise InputError(
+            f"a size is {settings.sizes[-1]:,}, but {rows:,} rows are left to train on; give fewer"
+        )
+    return settings, problem
+
+
+def resolve(
+    values: Values, problem: Space | UsersProblem | None = None, earlier: Plan | None = None
+) -> Plan:
+    """A plan from settings or a stored config. Without a `problem`, they describe one.
+
+    What a user would not think to repeat is taken from the `earlier` plan of the same folder.
+    """
+    values = {name: value for name, value in values.items() if value is not None}
+    if earlier is not None:
+        stored = earlier.to_config()
+        kept = ("truncation", "test_points", "estimators", "costly_repeats")
+        values = {name: stored[name] for name in kept if stored.get(name) is not None} | values
+    elif values.get("piecewise"):  # the trained transformer attends by offset alone
+        values.setdefault("estimators", ("transformer", "ridge"))
+    constants = take_constants(values, earlier.constants if earlier else None)
     test_points = values.pop("test_points", _TEST_POINTS)
     check_integer("test_points", test_points, 1, 2**20)
-    settings = _checked(build(Settings, values))
-    if settings.truncation is not None:
-        check_real("truncation", settings.truncation, 0, strict=True)
+    if "problem" in values:
+        problem = UsersProblem(build(Facts, values.pop("problem")))
+    if isinstance(problem, UsersProblem):
+        settings, resolved = _on_users_problem(values, problem)
     else:
-        settings = replace(settings, truncation=_default_truncation(settings))
-    plan = Plan(settings, rule, test_points)
-    check_integer("terms", plan.terms, 1, MAX_TERMS)
-    test_values = np.ceil(test_points / settings.outputs) * plan.space.a.size
-    check_integer("test points × coordinates", int(test_values), 1, MAX_VALUES)
-    return plan
+        settings, resolved = _on_space(values, problem)
+    coordinates = (2 * resolved.radius + 1) * resolved.channels
+    test_values = math.ceil(test_points / settings.outputs) * coordinates
+    check_integer("test points × coordinates", test_values, 1, MAX_VALUES)
+    built_ins = [name for name in settings.estimators if name in BUILT_IN]
+    return Plan(settings, resolved, constants.completed(built_ins), test_points)
 
 
-def plan_for(folder: Path, values: dict[str, Any]) -> Plan:
-    """The plan to follow in `folder`: a new one, or the stored one, perhaps extended."""
-    if (stored := stored_config(folder, KIND)) is None:
-        return resolve(values)
-    if "preset" in stored:
-        raise InputError(f"{folder} holds the preset {stored.get('preset')}; give another --out")
-    earlier = resolve(stored)
-    kept = {name: stored[name] for name in ("truncation", "test_points") if name in stored}
-    given = {name: value for name, value in values.items() if value is not None}
-    asked = resolve(kept | given | {"rule": amended(earlier.rule, given.get("rule", {}))})
-    old, new = earlier.settings, asked.settings
-    grows = {
-        "sizes": set(old.sizes) <= set(new.sizes),
-        "repeats": old.repeats <= new.repeats,
-        "estimators": set(old.estimators) <= set(new.estimators),
-    }
-    free = [name for name in _EXTENDABLE if grows[name]]
-    refuse_changes(folder, earlier.to_config(), asked.to_config(), free)
-    return asked
+def plan_for(
+    folder: Path,
+    values: Values,
+    problem: Space | UsersProblem | None = None,
+    built_ins: tuple[str, ...] = (),
+) -> Plan:
+    """The plan to follow in `folder`: a new one, or the stored one, perhaps extended.
+
+    `built_ins` are those that are used under other names, so that their options are stored too.
+    """
+
+    def read(stored: Values) -> Plan:
+        if "preset" in stored:
+            raise InputError(f"{folder} holds the preset {stored['preset']}; give another --out")
+        if ("problem" in stored) != (isinstance(problem, UsersProblem) or "problem" in values):
+            raise InputError(f"{folder} holds a sweep of another problem; give another --out")
+        return resolve(stored)
+
+    def asked(earlier: Plan | None) -> Plan:
+        plan = resolve(values, problem, earlier)
+        return replace(plan, constants=plan.constants.completed(built_ins))
+
+    return reconcile(
+        folder, KIND, read, asked, growing=_GROWING, free=["estimators"], gaining=["options"]
+    )

@@ -2,24 +2,51 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from os import PathLike
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import Any, TypedDict
 
 import numpy as np
 
-from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
+from smoothrate._runkit.checks import InputError, check_choice
+from smoothrate._runkit.folder import CONFIG, RESULT, read_config
+from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments.plan import Plan, resolve
-from smoothrate.experiments.records import Key, Record, read_records
+from smoothrate.experiments.records import Key, Record, built_in_of, read_records
 from smoothrate.experiments.settings import KIND
+from smoothrate.functions.space_problem import SpaceProblem
 from smoothrate.functions.spaces import Floats
-from smoothrate.rates.power_law import MIN_SIZES, Interval, exponent_of, fit_power_law, jackknife
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from smoothrate.rates.paired import Comparison, compare_risks, paired_exponent
+from smoothrate.rates.power_law import MIN_SIZES, Interval, exponent_of, fit_power_law
 
 MIN_REPEATS = 5
 FLOOR_TOLERANCE = 0.03
+
+
+class Point(TypedDict):
+    n: int
+    risk: float | None  # the mean
+    standard_error: float | None
+    floor: float | None
+    fits: int
+
+
+class FailedFit(TypedDict):
+    n: int
+    repeat: int
+    status: str
+    reason: str
+
+
+class Difference(TypedDict):
+    difference: float
+    interval: Interval
+
+
+class Irreducible(TypedDict):
+    error: float
+    exponent: float
+    interval: Interval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +55,17 @@ class Curve:
 
     exponent: float | None
     interval: Interval | None
-    verdict: str  # consistent, slower, faster or inconclusive
+    verdict: str | None  # consistent, slower, faster or inconclusive; None without a theory
     reason: str
-    points: list[dict[str, Any]]  # n, risk (the mean), standard_error, floor, fits
-    failures: list[dict[str, Any]]
+    points: list[Point]
+    failures: list[FailedFit]
+    told: str  # what it knows beyond its sample; empty for a user's own
+    cut_short: int  # fits that were still improving when their steps ran out
+    repeats: int
+    paired: bool = False  # whether ridge's further repeats have steadied the exponent
     warning: str | None = None
-    versus_ridge: dict[str, Any] | None = None  # the paired difference of exponents
+    versus_ridge: Difference | None = None  # of exponents, on the same draws
+    irreducible: Irreducible | None = None  # for a data set: the fit that allows for its noise
 
 
 def judge(interval: Interval, theory: float, tolerance: float) -> tuple[str, str]:
@@ -41,21 +73,32 @@ def judge(interval: Interval, theory: float, tolerance: float) -> tuple[str, str
     if theory - tolerance <= interval[0] and interval[1] <= theory + tolerance:
         return "consistent", f"the interval lies inside {band}"
     if interval[1] < theory - tolerance:
-        return "slower", f"the interval lies below {band}"
+        return "slower", (
+            f"the interval lies below {band}. That is slower than the pure power, and does not "
+            "refute a bound that holds up to logs"
+        )
     if interval[0] > theory + tolerance:
         return "faster", f"the interval lies above {band}, which an upper bound allows"
     return "inconclusive", f"the interval crosses an edge of {band}; more repeats would narrow it"
 
 
-class Result(Mapping[str, Curve]):
+def _point(n: int, risks: Floats, floor: float | None) -> Point:
+    done = risks[~np.isnan(risks)]
+    error = float(done.std(ddof=1) / np.sqrt(len(done))) if len(done) > 1 else None
+    mean = float(done.mean()) if len(done) else None
+    return {"n": n, "risk": mean, "standard_error": error, "floor": floor, "fits": len(done)}
+
+
+class Curves(Mapping[str, Curve]):
     """A sweep's curves, by estimator."""
 
     def __init__(self, plan: Plan, records: dict[Key, Record]) -> None:
-        self._plan, self._records = plan, records
-        self._sizes = np.array(plan.settings.sizes)
-        self._floors = [plan.floor(n) for n in plan.settings.sizes]
-        self.a_dagger, self.theory_exponent = plan.space.a_dagger, plan.space.exponent
-        self.floor_exponent = exponent_of(self._sizes, self._floors)
+        self.plan, self.records = plan, records
+        self.sizes = np.array(plan.settings.sizes)
+        self.a_dagger, self.theory_exponent = plan.problem.a_dagger, plan.problem.exponent
+        floors = [plan.floor(n) for n in plan.settings.sizes]
+        self.floors = None if None in floors else np.array(floors, dtype=float)
+        self.floor_exponent = None if self.floors is None else exponent_of(self.sizes, self.floors)
         self._curves = {name: self._curve(name) for name in plan.settings.estimators}
 
     def __getitem__(self, name: str) -> Curve:
@@ -67,31 +110,30 @@ class Result(Mapping[str, Curve]):
     def __len__(self) -> int:
         return len(self._curves)
 
-    def __repr__(self) -> str:
-        from smoothrate.reports.sweep import summary
+    def records_of(self, name: str) -> list[Record]:
+        return [record for key, record in sorted(self.records.items()) if key.estimator == name]
 
-        return summary(self)
+    def risks(self, name: str) -> Floats:
+        """An estimator's risks, (repeats, sizes); NaN where a fit failed or is not done."""
+        check_choice("the estimator", name, self.plan.settings.estimators)
+        table = np.full((self.plan.repeats_of(name), len(self.sizes)), np.nan)
+        for record in self.records_of(name):
+            column = self.plan.settings.sizes.index(record["n"])
+            table[record["repeat"], column] = record.get("risk", np.nan)
+        return table
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw risk against n, with theory and floor; on a new pyplot figure if `ax` is None."""
-        from smoothrate.reports.figures import draw_risks
+    def compare(self, name: str, other: str) -> Comparison:
+        """Compare two estimators on the repeats in which both have every fit.
 
-        if ax is None:
-            from matplotlib import pyplot
+        Both saw the same draws, so this is far tighter than their own intervals suggest.
 
-            ax = pyplot.subplots(layout="constrained")[1]
-        draw_risks(self, ax)
-        return ax
+        Arguments:
+            name, other: The estimators. Ratios are the first's risk over the other's.
 
-    def _risks(self, name: str) -> Floats:
-        """(repeats, sizes); NaN where a fit failed or is not done."""
-        settings = self._plan.settings
-        return np.array(
-            [
-                [self._records.get((name, n, r), {}).get("risk", np.nan) for n in settings.sizes]
-                for r in range(settings.repeats)
-            ]
-        )
+        Returns:
+            `risk_ratio` and `exponent_difference`, each with its 95% interval, and `by_size`.
+        """
+        return compare_risks(self.sizes, self.risks(name), self.risks(other))
 
     def _obstacle(self, risks: Floats, failed: int) -> str | None:
         """Why no interval could settle the matter."""
@@ -99,81 +141,97 @@ class Result(Mapping[str, Curve]):
             return f"{failed} of {risks.size} fits failed, and the rest may be the easy ones"
         if missing := int(np.isnan(risks).sum()):
             return f"{missing} of {risks.size} fits are not done yet"
-        if abs(self.floor_exponent - self.theory_exponent) > FLOOR_TOLERANCE:
+        floor, theory = self.floor_exponent, self.theory_exponent
+        if theory is None:
+            return "the problem has no theory, so there is no verdict"
+        if floor is not None and abs(floor - theory) > FLOOR_TOLERANCE:
             return (
                 f"at these sizes and this noise the floor itself falls with exponent "
-                f"{self.floor_exponent:.3f}, over {FLOOR_TOLERANCE} from theory"
+                f"{floor:.3f}, over {FLOOR_TOLERANCE} from theory"
             )
         if len(risks) < MIN_REPEATS:
             return f"a verdict takes at least {MIN_REPEATS} repeats"
+        if self.plan.noise is None:
+            return "subsamples of one data set are not independent, so their interval is no test"
         return None
 
-    def _versus_ridge(self, name: str) -> dict[str, Any] | None:
-        both = np.hstack([self._risks(name), self._risks("ridge")])
-        if name == "ridge" or len(both) < 2 or not (both > 0).all():
+    def _ridge_risks(self, name: str) -> Floats | None:
+        """If ridge and this other estimator both have two repeats or more, with every fit."""
+        if name == "ridge" or "ridge" not in self.plan.settings.estimators:
             return None
+        mine, ridge = self.risks(name), self.risks("ridge")
+        return ridge if len(mine) > 1 and (mine > 0).all() and (ridge > 0).all() else None
 
-        def difference(means: Floats) -> float:
-            mine, ridge = np.split(means, 2)
-            return exponent_of(self._sizes, mine / ridge)
-
-        return {"difference": difference(both.mean(0)), "interval": jackknife(difference, both)}
+    def _told(self, name: str) -> str:
+        records = self.records_of(name)
+        built_in = built_in_of(records[0]) if records else name
+        return BUILT_IN[built_in].told if built_in in BUILT_IN else ""
 
     def _curve(self, name: str) -> Curve:
-        risks = self._risks(name)
-        points = []
-        for n, column, floor in zip(self._sizes.tolist(), risks.T, self._floors, strict=True):
-            done = column[~np.isnan(column)]
-            error = float(done.std(ddof=1) / np.sqrt(len(done))) if len(done) > 1 else None
-            mean = float(done.mean()) if len(done) else None
-            points.append(
-                {"n": n, "risk": mean, "standard_error": error, "floor": floor, "fits": len(done)}
-            )
-        failures = [
-            {field: record[field] for field in ("n", "repeat", "status", "reason")}
-            for key, record in sorted(self._records.items())
-            if key[0] == name and record["status"] != "ok"
+        risks, records, theory = self.risks(name), self.records_of(name), self.theory_exponent
+        failures: list[FailedFit] = [
+            {"n": r["n"], "repeat": r["repeat"], "status": r["status"], "reason": r["reason"]}
+            for r in records
+            if r["status"] != "ok"
         ]
         obstacle = self._obstacle(risks, len(failures))
-        common: dict[str, Any] = {"points": points, "failures": failures}
+        sizes = self.plan.settings.sizes
+        found: dict[str, Any] = {
+            "points": [_point(n, risks[:, i], self.plan.floor(n)) for i, n in enumerate(sizes)],
+            "failures": failures,
+            "told": self._told(name),
+            "cut_short": sum(bool(r.get("details", {}).get("cut_short")) for r in records),
+            "repeats": len(risks),
+            "verdict": None if theory is None else "inconclusive",
+            "reason": obstacle or "the risk is zero",
+        }
         repeat, column = np.nonzero(risks > 0)
-        if len(set(column)) < MIN_SIZES:
-            reason = obstacle or "the risk is zero"
-            return Curve(
-                exponent=None, interval=None, verdict="inconclusive", reason=reason, **common
-            )
-        law = fit_power_law(self._sizes[column], risks[repeat, column], repeats=repeat)
-        verdict, reason = judge(law.interval, self.theory_exponent, self._plan.settings.tolerance)
-        return Curve(
-            exponent=law.exponent,
-            interval=law.interval,
-            verdict="inconclusive" if obstacle else verdict,
-            reason=obstacle or reason,
-            warning=law.warning,
-            versus_ridge=self._versus_ridge(name),
-            **common,
+        if (fitted_sizes := len(set(column))) < MIN_SIZES:
+            return Curve(exponent=None, interval=None, **found)
+        fit_curve = partial(
+            fit_power_law, self.sizes[column], risks[repeat, column], repeats=repeat
         )
+        law = fit_curve()
+        exponent, interval = law.exponent, law.interval
+        if (ridge := self._ridge_risks(name)) is not None:
+            versus = compare_risks(self.sizes, risks, ridge)
+            found["versus_ridge"] = Difference(
+                difference=versus.exponent_difference, interval=versus.exponent_difference_interval
+            )
+            if len(ridge) > len(risks):
+                exponent, interval = paired_exponent(self.sizes, risks, ridge)
+                found["paired"] = True
+        if self.plan.noise is None and fitted_sizes > MIN_SIZES:
+            levelled = fit_curve(irreducible="fit")
+            found["irreducible"] = Irreducible(
+                error=levelled.irreducible, exponent=levelled.exponent, interval=levelled.interval
+            )
+        if theory is not None and obstacle is None:
+            found["verdict"], found["reason"] = judge(
+                interval, theory, self.plan.settings.tolerance
+            )
+        return Curve(exponent=exponent, interval=interval, warning=law.warning, **found)
+
+    def to_json(self) -> dict[str, Any]:
+        problem, own = self.plan.problem, {}
+        if isinstance(problem, SpaceProblem):
+            own = {"terms": problem.terms, "target_variance": problem.variance_shares()}
+        return {
+            "theory": {"a_dagger": self.a_dagger, "exponent": self.theory_exponent},
+            "floor": {"exponent": self.floor_exponent},
+            "estimators": {name: asdict(curve) for name, curve in self.items()},
+            "notes": self.plan.cautions(),
+            **own,
+        }
 
 
-def result_json(result: Result) -> dict[str, Any]:
-    return {
-        "theory": {"a_dagger": result.a_dagger, "exponent": result.theory_exponent},
-        "floor": {"exponent": result.floor_exponent},
-        "estimators": {name: asdict(curve) for name, curve in result.items()},
-        "terms": result._plan.terms,
-        "notes": result._plan.cautions(),
-    }
-
-
-def load_result(folder: str | PathLike[str]) -> Result:
-    """The result of the sweep in a run folder, from the fits that are done so far."""
-    path = as_path("folder", folder)
-    config = read_config(path / CONFIG, KIND)
+def read_sweep(folder: Path) -> tuple[Plan, dict[Key, Record]]:
+    config = read_config(folder / CONFIG, KIND)
     if "parts" in config:
         raise InputError(
-            f"{path} holds several sweeps; load one of its folders: {', '.join(config['parts'])}"
+            f"{folder} holds several sweeps; load one of its folders: {', '.join(config['parts'])}"
         )
     if "preset" in config:
-        raise InputError(f"{path} holds no sweep; read its {RESULT}")
+        raise InputError(f"{folder} holds no sweep; read its {RESULT}")
     plan = resolve(config)
-    return Result(plan, read_records(path, plan))
+    return plan, read_records(folder, plan)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 KIND = "smoothrate"
-IMPORTANCES = ("level", "content", "neighbours", "smooth")
+# What a space holds itself, and what else only a space of random targets has a use for.
+SPACE_SETTINGS = ("space", "a", "piecewise", "importance", "gap", "beta", "radius", "channels")
+TARGET_SETTINGS = ("truncation", "permute_channels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +36,11 @@ class Settings:
     """Numbers of sequences, validation included; at least three."""
     repeats: int = 60
     """Targets; each is fitted at every size."""
-    estimators: tuple[str, ...] = ("transformer", "ridge")
-    """transformer, transformer-plain, ridge, mlp, cnn, maxpool, knn, or module:factory."""
+    costly_repeats: int | None = None
+    """Fewer repeats for transformer-trained and -stock; ridge's others then steady the exponent."""
+    estimators: tuple[str, ...] = ("transformer-trained", "transformer", "ridge")
+    """transformer-trained, transformer-stock, transformer, transformer-plain, splines, ridge, mlp,
+    cnn, maxpool, knn, or module:factory. A stored sweep keeps its own unless you list others."""
     truncation: float | None = None
     """Keep the blocks with γ below this; by default enough for the largest size."""
     max_weight: float | None = None

@@ -1,78 +1,147 @@
-"""Fit whatever a sweep's folder still lacks."""
+"""A sweep's folder as resumable jobs: which fits it still lacks, and how each is stored."""
 
+import inspect
 import logging
 from collections.abc import Collection, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch
-from smoothrate._runkit.jobs import Failure, Resources, run_jobs
-from smoothrate._runkit.presentation import progress_bar
-from smoothrate._runkit.storage import DamagedFile, write_json
-from smoothrate.estimators.catalogue import Source, find_source
-from smoothrate.experiments.fitting import Job, run_fit, target_for
-from smoothrate.experiments.plan import Plan
+from smoothrate._runkit.identity import identity
+from smoothrate._runkit.jobs import Failure, Resources
+from smoothrate._runkit.resumable import Job, JobFolder
+from smoothrate._runkit.storage import DamagedFile, read_json, write_json
+from smoothrate.estimators.catalogue import BUILT_IN, BuiltIn
+from smoothrate.experiments.constants import Values
+from smoothrate.experiments.fitting import Fit
+from smoothrate.experiments.plan import MIN_SIZE, Plan, plan_for
 from smoothrate.experiments.records import (
     Key,
+    Outcome,
+    Record,
     keys_of,
     read_records,
     record_path,
+    settings_stamp,
     target_path,
     write_record,
 )
+from smoothrate.experiments.sources import Parcel, Source, Travel, find_source, pack
+from smoothrate.functions.problem import Problem, Sampler, UsersProblem
+from smoothrate.functions.space_problem import SpaceProblem, TargetSampler
+from smoothrate.functions.spaces import Space
 from smoothrate.functions.target_file import load_target
 from smoothrate.functions.targets import Target
 
 _log = logging.getLogger(__name__)
-_LOGGED_FAILURES = 3
-
-
-def find_sources(
-    plan: Plan, resources: Resources, factories: Mapping[str, Any] | None = None
-) -> dict[str, Source]:
-    remote = resources.scheduler is not None
-    return {
-        name: find_source(
-            name, (factories or {}).get(name, name), in_process=resources.in_process, remote=remote
-        )
-        for name in plan.settings.estimators
-    }
+PATIENCE = 120.0  # seconds after which a fit that has not ended is named
+_ADOPTED = "adopted.json"  # the identities that were first seen with fits that stored none
 
 
 def check_refit(refit: Collection[str], estimators: Collection[str]) -> None:
-    for name in set(refit) - set(estimators):
-        raise InputError(f"cannot refit {name!r}; choose from {', '.join(estimators)}")
+    if unknown := [name for name in refit if name not in estimators]:
+        raise InputError(f"cannot refit {unknown[0]!r}; choose from {', '.join(estimators)}")
 
 
-def cost_of(n: int, plan: Plan) -> float:
-    """A fit's share of the work, roughly, so that the time left is a fair guess."""
-    return (n * plan.settings.outputs) ** 0.7 * (1 + plan.space.a.size / 100)
+def _check_needs(name: str, source: Source, plan: Plan) -> None:
+    known = {
+        "a_dagger": plan.problem.a_dagger,
+        "noise": plan.noise,
+        "basis": isinstance(plan.problem, SpaceProblem),
+    }
+    needs = BUILT_IN[source.built_in.name].needs if source.built_in else ()
+    if missing := [need for need in needs if not known[need]]:
+        raise InputError(
+            f"{name} must be told the {missing[0]}, which this problem lacks; "
+            "use transformer-trained, splines or your own estimator"
+        )
 
 
-@dataclass(frozen=True)
-class Sweep:
-    folder: Path
-    plan: Plan
-    sources: dict[str, Source]
-    refit: Collection[str] = ()
+class Sweep(JobFolder):
+    """`values` are the settings, and `factories` says what the estimators' names stand for."""
 
-    def __post_init__(self) -> None:
-        check_refit(self.refit, self.sources)
+    def __init__(
+        self,
+        folder: Path,
+        values: Values,
+        resources: Resources,
+        problem: Space | Problem | None = None,
+        factories: Mapping[str, Any] | None = None,
+        refit: Collection[str] = (),
+    ) -> None:
+        factories = factories or {}
+        named = (item.name if isinstance(item, BuiltIn) else item for item in factories.values())
+        built_ins = tuple(name for name in named if isinstance(name, str) and name in BUILT_IN)
+        described = UsersProblem(problem.facts) if isinstance(problem, Problem) else problem
+        self._planned = partial(plan_for, folder, values, described, built_ins)
+        self.folder, self.plan, self.refit = folder, self._planned(), refit
+        travel = Travel(resources.in_process, remote=resources.scheduler is not None)
+        self.sources = {
+            name: find_source(name, factories.get(name, name), self.plan.constants, travel)
+            for name in self.plan.settings.estimators
+        }
+        for name, source in self.sources.items():
+            _check_needs(name, source, self.plan)
+        self._users_sampler: Parcel[Sampler] | None = None
+        self._problem_identity: str | None = None
+        if isinstance(problem, Problem):
+            self._adopt_problem(problem, travel)
+        elif not isinstance(self.plan.problem, SpaceProblem):
+            raise InputError("this sweep is of your own problem; pass that to measure_rate again")
+
+    def _adopt_problem(self, problem: Problem, travel: Travel) -> None:
+        self._problem_identity, settings = identity(problem.sampler), self.plan.settings
+        for n in (MIN_SIZE + 1, min(settings.sizes[-1], self.plan.test_points)):
+            problem.sampler.sample(n, settings.outputs, 0.0, 0)  # refuses NaN and a wrong shape
+        homes = [inspect.getmodule(part) for part in problem.code]
+        self._users_sampler = pack("the problem", problem.sampler, travel, homes)
+
+    def checked_config(self) -> Values:
+        config = self._planned().to_config()
+        records = read_records(self.folder, self.plan).values()
+        if any(record.get("problem") != self._problem_identity for record in records):
+            raise InputError(
+                f"{self.folder} holds fits of another target, input law or data set; "
+                "give another out"
+            )
+        return config
+
+    def job_count(self) -> int:
+        return len(keys_of(self.plan))
+
+    def _adopted(self) -> dict[str, Any]:
+        with suppress(InputError):
+            return read_json(self.folder / _ADOPTED)["identities"]
+        return {}
+
+    def _current_records(self) -> dict[Key, Record]:
+        """Those of the estimators as they are now. A failed fit counts, unless it timed out."""
+        adopted, current = self._adopted(), {}
+        for key, record in read_records(self.folder, self.plan).items():
+            source = self.sources[key.estimator]
+            known = record.get("identity", adopted.get(key.estimator, source.identity))
+            same = record["fingerprint"] == source.fingerprint and source.identity in (known, None)
+            if same and key.estimator not in self.refit and not record.get("retry"):
+                current[key] = record
+        return current
 
     def pending(self) -> list[Key]:
-        """Fits with no record, or whose estimator has changed. A failed fit counts as done."""
-        records = read_records(self.folder, self.plan)
-        return [
-            key
-            for key in keys_of(self.plan)
-            if key[0] in self.refit
-            or records.get(key, {}).get("fingerprint") != self.sources[key[0]].fingerprint
-        ]
+        current = self._current_records()
+        return [key for key in keys_of(self.plan) if key not in current]
 
-    def _target(self, repeat: int) -> Target:
+    def sampler(self, repeat: int, target: Target | None = None) -> Parcel[Sampler]:
+        if self._users_sampler is not None:
+            return self._users_sampler
+        return Parcel(TargetSampler.of(target or self._drawn_target(repeat)))
+
+    def _drawn_target(self, repeat: int) -> Target:
+        return cast(SpaceProblem, self.plan.problem).target(self.plan.settings.seed, repeat)
+
+    def _stored_target(self, repeat: int) -> Target | None:
+        if self._users_sampler is not None:
+            return None
         path = target_path(self.folder, repeat)
         if path.exists():
             try:
@@ -80,47 +149,64 @@ class Sweep:
             except DamagedFile:
                 _log.warning("the target %s is damaged; drawing it again from its seed", path)
         path.parent.mkdir(exist_ok=True)
-        (target := target_for(self.plan, repeat)).save(path)
+        (target := self._drawn_target(repeat)).save(path)
         return target
 
-    def prepare(self) -> dict[Job, Key]:
-        """Store the plan and its targets, and drop what is about to be outdated."""
-        pending = self.pending()
-        write_json(self.folder / CONFIG, self.plan.to_config())
+    def fit(self, key: Key, sampler: Parcel[Sampler]) -> Fit:
+        factory = self.sources[key.estimator].factory
+        return Fit(plan=self.plan, factory=factory, sampler=sampler, n=key.n, repeat=key.repeat)
+
+    def _adopt_older_fits(self, current: dict[Key, Record]) -> None:
+        """So that from now on a change to these estimators is noticed."""
+        adopted = self._adopted()
+        older = {key.estimator for key, record in current.items() if "identity" not in record}
+        new = {name: self.sources[name].identity for name in sorted(older - adopted.keys())}
+        if new := {name: value for name, value in new.items() if value is not None}:
+            _log.warning(
+                "note: an earlier release stored the fits of %s, and noted only their file; "
+                "if a model or its settings have changed since, give --refit",
+                ", ".join(new),
+            )
+            write_json(self.folder / _ADOPTED, {"identities": adopted | new})
+
+    def prepare_jobs(self) -> list[Job]:
         for caution in self.plan.cautions():
             _log.warning("note: %s", caution)
-        if pending:
-            (self.folder / RESULT).unlink(missing_ok=True)
+        current = self._current_records()
+        self._adopt_older_fits(current)
+        pending = [key for key in keys_of(self.plan) if key not in current]
         outdated = [key for key in pending if record_path(self.folder, key).exists()]
-        for name in dict.fromkeys(key[0] for key in outdated):
-            _log.info("fitting %s again", name)
+        for name in dict.fromkeys(key.estimator for key in outdated):
+            _log.warning("note: fitting %s again", name)
         for key in outdated:  # now, so that an interruption cannot mix old fits with new
             record_path(self.folder, key).unlink()
-        drawn: dict[int, dict[str, Any]] = {}
-        for repeat in sorted({key[2] for key in pending}):
-            target = self._target(repeat)
-            drawn[repeat] = {"space": target.space, "coefficients": target.coefficients}
-        return {
-            Job(plan=self.plan, source=self.sources[name], n=n, repeat=r, **drawn[r]): (name, n, r)
-            for name, n, r in pending
+        repeats = sorted({key.repeat for key in pending})
+        samplers = {repeat: self.sampler(repeat, self._stored_target(repeat)) for repeat in repeats}
+        coordinates = (2 * self.plan.problem.radius + 1) * self.plan.problem.channels
+        return [
+            Job(
+                name="{} at n = {:,}, repeat {}".format(*key),
+                work=self.fit(key, samplers[key.repeat]),
+                store=partial(self._store, key),
+                cost=(key.n * self.plan.settings.outputs) ** 0.7 * (1 + coordinates / 100),
+                prefers_cpu=self.sources[key.estimator].prefers_cpu,
+            )
+            for key in pending
+        ]
+
+    def _store(self, key: Key, outcome: Outcome | Failure, seconds: float) -> str | None:
+        if isinstance(outcome, Failure):
+            outcome = {"status": "crashed", "reason": outcome.reason, "retry": outcome.retry}
+        source = self.sources[key.estimator]
+        built_in = source.built_in
+        origin = {
+            "fingerprint": source.fingerprint,
+            "identity": source.identity,
+            "problem": self._problem_identity,
+            "changes": built_in.changes if built_in else None,
+            "settings": settings_stamp(self.plan, built_in.name if built_in else None),
         }
-
-
-def run_sweeps(sweeps: list[Sweep], resources: Resources, shown: bool) -> None:
-    """Fit all pending jobs on one set of workers. The caller holds the folders' locks."""
-    places = {job: (sweep, key) for sweep in sweeps for job, key in sweep.prepare().items()}
-    total = sum(cost_of(job.n, job.plan) for job in places)
-    clock, failures = Stopwatch(), 0
-    outcomes = run_jobs(run_fit, list(places), resources)
-    with progress_bar("fitting", total, 0, shown) as bar, closing(outcomes):
-        for done, (job, outcome) in enumerate(outcomes, 1):
-            sweep, key = places[job]
-            if isinstance(outcome, Failure):
-                outcome = {"status": "crashed", "reason": outcome.reason}
-            extras = {"fingerprint": job.source.fingerprint, "wall_seconds": clock.lap()}
-            write_record(sweep.folder, key, outcome | extras)
-            if outcome["status"] != "ok" and (failures := failures + 1) <= _LOGGED_FAILURES:
-                _log.warning("%s at n = %d, repeat %d: %s", *key, outcome["reason"])
-            failed = f", {failures} failed" if failures else ""
-            bar.set_postfix_str(f"{done}/{len(places)} fits{failed}", refresh=False)
-            bar.update(min(cost_of(job.n, job.plan), total - bar.n))
+        known = {name: value for name, value in origin.items() if value}
+        record = {**key._asdict(), **outcome, "wall_seconds": seconds, **known}
+        write_record(self.folder, cast(Record, record))
+        return outcome.get("reason")

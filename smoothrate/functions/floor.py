@@ -9,7 +9,8 @@ import math
 import numpy as np
 from scipy.special import zeta
 
-from smoothrate.functions.spaces import Floats
+from smoothrate._runkit.checks import check_integer, check_real
+from smoothrate.functions.spaces import MAX_TERMS, Floats
 
 CUT_SHARE = 0.05  # the energy cut off stays below this share of the smallest floor
 _SUMMED_TERMS = 200_000
@@ -32,7 +33,19 @@ def cut_energy(a_dagger: float, terms: int) -> float:
 def risk_floor(
     a_dagger: float, observations: float, noise: float, terms: int | None = None
 ) -> float:
-    """Σ λ_k·v/(λ_k + v) with v = σ²/observations, over the first `terms` terms or all of them."""
+    """The least average risk that any estimator can have: Σ λ_k·v/(λ_k + v), v = σ²/observations.
+
+    Arguments:
+        a_dagger: The space's effective smoothness a†.
+        observations: Sequences times the outputs of each.
+        noise: The standard deviation σ of the noise.
+        terms: How many terms the targets have; by default infinitely many.
+    """
+    check_real("a_dagger", a_dagger, 0.01, 500)
+    check_real("observations", observations, 0, strict=True)
+    check_real("noise", noise, 0, strict=True)
+    if terms is not None:
+        check_integer("terms", terms, 1, MAX_TERMS)
     v = noise**2 / observations
     variances = term_variances(a_dagger, terms or _SUMMED_TERMS)
     floor = float((variances * v / (variances + v)).sum())

@@ -21,7 +21,7 @@ def _on_first_channel(a: list[float], channels: int) -> Mixed:
 def _sines(a: list[float], channels: int) -> Target:
     """The sum of sin(2πx) over the coordinates with a = 1."""
     space = _on_first_channel(a, channels)
-    terms = draw_target(space, 1.5, 0)._terms
+    terms = draw_target(space, 1.5, 0).terms
     return Target(space, 1.5, (terms > 0).any(axis=1).astype(float))
 
 
@@ -42,7 +42,7 @@ def scaled(h: Target, channels: int) -> Target:
             f"or Anisotropic space with {channels}, as the ranked space has"
         )
     coefficients = np.r_[0, h.coefficients[1:]]
-    bound = np.abs(coefficients) @ np.sqrt(2) ** np.count_nonzero(h._terms, axis=1)
+    bound = np.abs(coefficients) @ np.sqrt(2) ** np.count_nonzero(h.terms, axis=1)
     if bound == 0:
         raise InputError("the importance is a constant; draw it with a higher truncation")
     return Target(h.space, h.truncation, coefficients * (AMPLITUDE / bound))

@@ -22,8 +22,8 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate.experiments.settings import IMPORTANCES
 from smoothrate.functions.importance import AMPLITUDE, built_in_correction, scaled
+from smoothrate.functions.names import IMPORTANCES
 from smoothrate.functions.spaces import FixedSpace, Floats, Integers, Space, offset_ranks
 from smoothrate.functions.targets import Target
 
@@ -31,6 +31,7 @@ MAX_RANKED_RADIUS, MAX_REACH = 512, 64
 _SMALLEST_STEP = 1e-9  # between two levels; far above rounding
 _CLEARANCE = 0.05  # the share of the spare room that is left free at each end of [0, 1]
 _NORM_POINTS = 8192
+NESTED = "importance_"  # in a file, the prefix of the arrays of an importance's h
 
 
 class Piecewise(Space):
@@ -46,7 +47,14 @@ class Piecewise(Space):
     - your own function from x (n, length, channels) to (n, length − 2·reach). It gets inputs made
       as for "level", and each sample is checked against the gap.
 
-    `gap` is c; by default the levels span half of [0, 1].
+    Arguments:
+        ranked: A `Mixed` or `Anisotropic` space with a radius of at least 1.
+        importance: One of the above.
+        gap: c, where ranks i and i + 1 lie c·i^(−β) apart. By default the levels span half of
+            [0, 1].
+        beta: β.
+        reach: How many tokens your own importance function reads on each side.
+        seed: Seed of the "smooth" importance. A sweep draws one for each repeat instead.
     """
 
     def __init__(
@@ -68,22 +76,22 @@ class Piecewise(Space):
         check_seed("seed", seed)
         self.ranked, self.kind, self.a, self.beta = ranked, ranked.kind, ranked.a, float(beta)
         self.importance, self.importance_channel = importance, ranked.channels
-        self._correction: Target | None = None
-        self._own: Callable[[Floats], ArrayLike] | None = None
+        self.correction: Target | None = None
+        self.own_importance: Callable[[Floats], ArrayLike] | None = None
         if isinstance(importance, Target):
-            self._correction = scaled(importance, ranked.channels)
+            self.correction = scaled(importance, ranked.channels)
         elif callable(importance):
-            self._own = importance
+            self.own_importance = importance
         else:
             check_choice("importance", importance, IMPORTANCES)
-            self._correction = built_in_correction(importance, ranked.channels, seed)
-        if reach is not None and self._own is None:
+            self.correction = built_in_correction(importance, ranked.channels, seed)
+        if reach is not None and self.own_importance is None:
             raise InputError("reach belongs to your own importance function; drop it")
         own_reach = 0 if reach is None else reach
-        self.reach = self._correction.space.radius if self._correction else own_reach
+        self.reach = self.correction.space.radius if self.correction else own_reach
         check_integer("reach", self.reach, 0, MAX_REACH)
         self._steps = np.arange(1.0, 2 * ranked.radius + 1) ** -self.beta
-        self._margin = AMPLITUDE if self._correction else 0.0
+        self._margin = AMPLITUDE if self.correction else 0.0
         self.gap = self._checked_gap(gap)
 
     def _checked_gap(self, gap: float | None) -> float:
@@ -103,14 +111,26 @@ class Piecewise(Space):
             )
         return float(gap)
 
-    def _with_importance_at(self, channel: int) -> Self:
+    def with_importance_at(self, channel: int) -> Self:
         check_integer("the importance channel", channel, 0, self.ranked.channels)
         moved = copy.copy(self)
         moved.importance_channel = channel
         return moved
 
-    def _combine(self, left: Floats, right: Floats) -> Floats:
-        return self.ranked._combine(left, right)
+    def to_arrays(self) -> dict[str, Any]:
+        unnamed = "own" if self.own_importance else "target"
+        arrays = {
+            "space": f"piecewise {self.kind}",  # so that an earlier release refuses the file
+            "a": self.a,
+            "importance": self.importance if isinstance(self.importance, str) else unnamed,
+            "channel": self.importance_channel,
+            **{name: getattr(self, name) for name in ("gap", "beta", "reach")},
+        }
+        nested = self.correction.to_arrays() if self.correction else {}
+        return arrays | {NESTED + name: part for name, part in nested.items()}
+
+    def combine_gamma(self, left: Floats, right: Floats) -> Floats:
+        return self.ranked.combine_gamma(left, right)
 
     @property
     def a_dagger(self) -> float:
@@ -136,11 +156,11 @@ class Piecewise(Space):
 
     def importance_of(self, x: ArrayLike) -> Floats:
         """μ, (n, length − 2·reach)."""
-        x = self._checked_inputs(x)
+        x = self.checked_inputs(x)
         level = self._inner(x)[..., self.importance_channel]
-        if self._own is None:
-            return level + (self._correction(self._values(x)) if self._correction else 0)
-        own = np.asarray(self._own(x.copy()), dtype=np.float64)
+        if self.own_importance is None:
+            return level + (self.correction(self._values(x)) if self.correction else 0)
+        own = np.asarray(self.own_importance(x.copy()), dtype=np.float64)
         if own.shape != level.shape or not np.isfinite(own).all():
             raise InputError(
                 f"the importance function returned shape {own.shape}, or NaN; return finite "
@@ -160,36 +180,36 @@ class Piecewise(Space):
         spacings = np.diff(np.sort(-self._windows(x), axis=2), axis=2)
         return float((spacings / self._steps).min(initial=math.inf))
 
-    def _draw_inputs(self, rng: np.random.Generator, n: int, outputs: int) -> Floats:
-        x, window = super()._draw_inputs(rng, n, outputs), self.a.shape[1]
+    def draw_inputs(self, rng: np.random.Generator, n: int, outputs: int) -> Floats:
+        x, window = super().draw_inputs(rng, n, outputs), self.a.shape[1]
         # A user's function may squeeze the levels, so a small gap does not crowd them.
-        spacing = max(self.gap, 0.5 / self._steps.sum()) if self._own else self.gap
+        spacing = max(self.gap, 0.5 / self._steps.sum()) if self.own_importance else self.gap
         levels = spacing * np.r_[0, np.cumsum(self._steps[::-1])]
         room = max(0.0, 1 - 2 * self._margin - levels[-1])
         shifts = self._margin + room * rng.uniform(_CLEARANCE, 1 - _CLEARANCE, (n, 1))
         shuffled = rng.permuted(np.broadcast_to(levels, (n, window)), axis=1)
         carried = shuffled[:, np.arange(x.shape[1]) % window] + shifts
-        if self._correction:
-            self._inner(carried)[:] -= self._correction(self._values(x))
+        if self.correction:
+            self._inner(carried)[:] -= self.correction(self._values(x))
         x[..., self.importance_channel] = carried.clip(0, 1)
-        if self._own:
-            met = min(self.gap_of(piece) for piece in self._pieces(x))
+        if self.own_importance:
+            met = min(self.gap_of(piece) for piece in self.pieces(x))
             if met < self.gap * (1 - 1e-6):
                 cure = f"the largest c it meets is {_rounded_down(met)}" if met else "it has ties"
                 raise InputError(f"your importance breaks the gap c = {self.gap:.4g}; {cure}")
         return x
 
-    def _arrange(self, x: Floats) -> Floats:
+    def arrange(self, x: Floats) -> Floats:
         """(n · outputs, 2V+1, channels of `ranked`): each window sorted, as `ranked` reads it."""
         offsets = self.order(x)[..., offset_ranks(self.ranked.radius) - 1]
         tokens = offsets + self.radius + np.arange(offsets.shape[1])[:, None]
         rows = np.arange(len(x))[:, None, None]
         return np.ascontiguousarray(self._values(x)[rows, tokens]).reshape(-1, *self.a.shape[::-1])
 
-    def _norm_points(self) -> Any:
-        if self._own is None:
+    def norm_points(self) -> Any:
+        if self.own_importance is None:
             return None
-        return self._arrange(self._draw_inputs(np.random.default_rng(0), _NORM_POINTS, 1))
+        return self.arrange(self.draw_inputs(np.random.default_rng(0), _NORM_POINTS, 1))
 
 
 def _rounded_down(value: float) -> str:

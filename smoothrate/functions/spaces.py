@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -65,7 +65,7 @@ class Space(ABC):
     a: Floats
 
     @abstractmethod
-    def _combine(self, left: Floats, right: Floats) -> Floats:
+    def combine_gamma(self, left: Floats, right: Floats) -> Floats:
         """γ of two groups of coordinates together."""
 
     @property
@@ -86,7 +86,11 @@ class Space(ABC):
     def radius(self) -> int:
         return self.a.shape[1] // 2
 
-    def _checked_inputs(self, x: ArrayLike) -> Floats:
+    def to_arrays(self) -> dict[str, Any]:
+        """What a target's file holds of its space."""
+        return {"space": self.kind, "a": self.a}
+
+    def checked_inputs(self, x: ArrayLike) -> Floats:
         try:
             x = np.ascontiguousarray(x, dtype=np.float64)
         except (TypeError, ValueError, OverflowError):
@@ -98,20 +102,20 @@ class Space(ABC):
             raise InputError("x holds NaN or infinity; give numbers in [0, 1]")
         return x
 
-    def _pieces(self, x: Floats) -> list[Floats]:
+    def pieces(self, x: Floats) -> list[Floats]:
         """x in runs of sequences whose windows can all be copied at once."""
         copied = (x.shape[1] - 2 * self.radius) * self.a.size
         step = max(1, _VALUES_AT_ONCE // copied)
         return np.split(x, range(step, len(x), step))
 
-    def _draw_inputs(self, rng: np.random.Generator, n: int, outputs: int) -> Floats:
+    def draw_inputs(self, rng: np.random.Generator, n: int, outputs: int) -> Floats:
         return rng.random((n, outputs + 2 * self.radius, self.channels))
 
-    def _arrange(self, x: Floats) -> Floats:
+    def arrange(self, x: Floats) -> Floats:
         """The sequences to which the Fourier series is applied."""
         return x
 
-    def _norm_points(self) -> Floats | None:
+    def norm_points(self) -> Floats | None:
         """A sample of those sequences, unless they are known to be uniform."""
         return None
 
@@ -161,7 +165,12 @@ class FixedSpace(Space):
 
 
 class Mixed(FixedSpace):
-    """γ(s) = Σ a·s. The roughest coordinate alone sets the rate: a† = min a."""
+    """Mixed smoothness, γ(s) = Σ a·s. The roughest coordinate alone sets the rate: a† = min a.
+
+    Arguments:
+        a: The smoothness of each coordinate, as (channels, 2V+1) for the offsets −V..V. For a flat
+            list in the order 0, +1, −1, …, use `Mixed.from_offsets`.
+    """
 
     kind = "mixed"
 
@@ -169,7 +178,7 @@ class Mixed(FixedSpace):
     def _smoother(smoothest: float, excess: Floats) -> Floats:
         return smoothest + 1.5 * excess
 
-    def _combine(self, left: Floats, right: Floats) -> Floats:
+    def combine_gamma(self, left: Floats, right: Floats) -> Floats:
         return left + right
 
     @property
@@ -178,7 +187,12 @@ class Mixed(FixedSpace):
 
 
 class Anisotropic(FixedSpace):
-    """γ(s) = max a·s. Every coordinate counts: a† = 1/Σ(1/a)."""
+    """Anisotropic smoothness, γ(s) = max a·s. Every coordinate counts: a† = 1/Σ(1/a).
+
+    Arguments:
+        a: The smoothness of each coordinate, as (channels, 2V+1) for the offsets −V..V. For a flat
+            list in the order 0, +1, −1, …, use `Anisotropic.from_offsets`.
+    """
 
     kind = "anisotropic"
 
@@ -186,7 +200,7 @@ class Anisotropic(FixedSpace):
     def _smoother(smoothest: float, excess: Floats) -> Floats:
         return 10 * smoothest * excess**2
 
-    def _combine(self, left: Floats, right: Floats) -> Floats:
+    def combine_gamma(self, left: Floats, right: Floats) -> Floats:
         return np.maximum(left, right)
 
     @property
@@ -214,7 +228,7 @@ def kept_blocks(space: Space, truncation: float) -> Blocks:
     for column, a in enumerate(space.a.flat[active]):
         parts, count, level = [(levels, gamma, sizes)], sizes.sum(), 1
         while True:
-            raised = space._combine(gamma, np.full_like(gamma, a * level))
+            raised = space.combine_gamma(gamma, np.full_like(gamma, a * level))
             keep = raised.round(_DECIMALS) < bound
             if not keep.any():
                 break

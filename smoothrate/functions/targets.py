@@ -1,13 +1,18 @@
 """Random targets in a γ-smooth space, applied along sequences, and noisy samples of them."""
 
+import copy
+import io
 import math
 from functools import cached_property
 from os import PathLike
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
+from smoothrate._runkit.folder import as_path, check_writable
+from smoothrate._runkit.storage import FORMAT, write_atomic
 from smoothrate.functions.floor import term_variances
 from smoothrate.functions.fourier import FourierBasis
 from smoothrate.functions.spaces import Floats, Space, check_space, kept_blocks, ordered_terms
@@ -20,6 +25,12 @@ class Target:
     """A truncated series in the space's basis. `sample_target` and `load_target` make one.
 
     It is shift-equivariant: every output is the same function of the window around its token.
+
+    Arguments:
+        space: The space that it lies in.
+        truncation: It has the blocks with γ(s) below this.
+        coefficients: One for each term, from rough to smooth.
+        p, theta: The exponents of its `norm`.
     """
 
     def __init__(
@@ -34,17 +45,17 @@ class Target:
             if value != math.inf:
                 check_real(name, value, low)
         self.space, self.truncation, self.p, self.theta = space, truncation, p, theta
-        self._blocks = kept_blocks(space, truncation)
-        self._terms, self._block_of = ordered_terms(space, self._blocks)
+        self.blocks = kept_blocks(space, truncation)
+        self.terms, self.block_of = ordered_terms(space, self.blocks)
         self.coefficients = np.array(coefficients, np.float64)
 
     @property
     def frequencies(self) -> NDArray[np.int32]:
         """(terms, channels, 2V+1): negative for a cosine, positive for a sine."""
-        shape = (len(self._terms), self.space.a.size)
+        shape = (len(self.terms), self.space.a.size)
         check_integer("terms × coordinates", math.prod(shape), 1, MAX_VALUES)
         dense = np.zeros(shape, np.int32)
-        dense[:, self._blocks.active] = self._terms
+        dense[:, self.blocks.active] = self.terms
         return dense.reshape(-1, *self.space.a.shape)
 
     def norm(self) -> float:
@@ -53,20 +64,20 @@ class Target:
         In a piecewise space it is of δ_s f∘Π under the input law. That is the same, since ranks are
         independent of what f reads; with a user's own importance it is taken from a sample.
         """
-        every = range(len(self._blocks.gamma))
-        if (points := self.space._norm_points()) is not None:
+        every = range(len(self.blocks.gamma))
+        if (points := self.space.norm_points()) is not None:
             blocks = np.array([self._sampled_block_norm(block, points) for block in every])
         elif self.p == 2:
-            blocks = np.sqrt(np.bincount(self._block_of, self.coefficients**2))
+            blocks = np.sqrt(np.bincount(self.block_of, self.coefficients**2))
         else:
             blocks = np.array([self._block_norm(block) for block in every])
-        return _power_sum(2**self._blocks.gamma * blocks, self.theta)
+        return _power_sum(2**self.blocks.gamma * blocks, self.theta)
 
     def _block_norm(self, block: int) -> float:
         """On a grid that is exact for even p ≤ 16, or on Sobol points where it is too large."""
         from scipy.stats import qmc
 
-        members, levels = self._block_of == block, self._blocks.levels[block].astype(int)
+        members, levels = self.block_of == block, self.blocks.levels[block].astype(int)
         if not levels.any():
             return abs(self.coefficients[members][0])
         counts = (16 * 2 ** levels[levels > 0]).tolist()
@@ -74,50 +85,70 @@ class Target:
             points = np.indices(counts).reshape(len(counts), -1).T / counts
         else:
             points = qmc.Sobol(len(counts), seed=0).random(_QUADRATURE_POINTS)
-        terms = self._terms[members][:, levels > 0]
+        terms = self.terms[members][:, levels > 0]
         basis = FourierBasis(terms, np.arange(len(counts)))
         values = basis.combine(self.coefficients[members], np.ascontiguousarray(points))
         return _mean_norm(values, self.p)
 
     def _sampled_block_norm(self, block: int, points: Floats) -> float:
-        members = self._block_of == block
-        values = self._basis_of(members).combine(self.coefficients[members], points)
+        members = self.block_of == block
+        values = self.basis_of(members).combine(self.coefficients[members], points)
         return _mean_norm(values, self.p)
 
-    def _basis_of(self, terms: slice | NDArray[np.bool_]) -> FourierBasis:
-        """It reads what `space._arrange` returns."""
+    def basis_of(self, terms: slice | NDArray[np.bool_]) -> FourierBasis:
+        """It reads what `space.arrange` returns."""
         channels = len(self.space.a)
-        channel, place = np.unravel_index(self._blocks.active, self.space.a.shape)
-        return FourierBasis(self._terms[terms], place * channels + channel, stride=channels)
+        channel, place = np.unravel_index(self.blocks.active, self.space.a.shape)
+        return FourierBasis(self.terms[terms], place * channels + channel, stride=channels)
 
     @cached_property
     def _basis(self) -> FourierBasis:
-        return self._basis_of(slice(None))
+        return self.basis_of(slice(None))
 
     def __call__(self, x: ArrayLike) -> Floats:
         """(n, length, channels) → (n, length − 2V). Output i belongs to token i + V."""
         space = self.space
-        x, window = space._checked_inputs(x), space.a.shape[1]
+        x, window = space.checked_inputs(x), space.a.shape[1]
         values = [
             self._basis.combine(self.coefficients, piece, piece.shape[1] - window + 1)
-            for piece in map(space._arrange, space._pieces(x))
+            for piece in map(space.arrange, space.pieces(x))
         ]
         return np.concatenate(values).reshape(len(x), x.shape[1] - 2 * space.radius)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the target to one `.npz` file, which `load_target` reads."""
-        from smoothrate.functions.target_file import save_target
+    def with_coefficients(self, coefficients: Floats) -> Self:
+        """The same terms, with other coefficients."""
+        other = copy.copy(self)
+        other.coefficients = np.array(coefficients, np.float64)
+        return other
 
-        save_target(self, path)
+    def to_arrays(self) -> dict[str, Any]:
+        return self.space.to_arrays() | {
+            "truncation": self.truncation,
+            "p": self.p,
+            "theta": self.theta,
+            "active": self.blocks.active,
+            "frequencies": self.terms,
+            "coefficients": self.coefficients,
+        }
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the target to the `.npz` file `path`, which `load_target` reads."""
+        _write_arrays(path, self.to_arrays())
 
     def export(
         self, path: str | PathLike[str], n: int, outputs: int = 1, noise: float = 1.0, seed: int = 0
     ) -> None:
-        """`save`, with a sample beside it: `x`, `y`, and the noiseless `truth`."""
-        from smoothrate.functions.target_file import save_target
-
+        """`save`, with `x` and `y` of `sample_data` beside it, and the noiseless `truth`."""
         x, y = sample_data(self, n, outputs, noise, seed)
-        save_target(self, path, x=x, y=y, truth=self(x), noise=noise, seed=seed)
+        sample = {"x": x, "y": y, "truth": self(x), "noise": noise, "seed": seed}
+        _write_arrays(path, self.to_arrays() | sample)
+
+
+def _write_arrays(path: str | PathLike[str], arrays: dict[str, Any]) -> None:
+    check_writable(path := as_path("path", path))
+    content = io.BytesIO()
+    np.savez(content, format=FORMAT, **arrays)
+    write_atomic(path, content.getvalue())
 
 
 def _mean_norm(values: Floats, power: float) -> float:
@@ -150,6 +181,12 @@ def sample_target(
     """A random target of norm 1 with the blocks γ(s) < `truncation`, as rough as the space allows.
 
     With one seed, a lower truncation gives the first terms of a higher one, up to a factor.
+
+    Arguments:
+        space: A `Mixed`, `Anisotropic` or `Piecewise` space.
+        truncation: The bound on γ(s). The number of terms grows like 2^(truncation/a†).
+        seed: Seed of the coefficients.
+        p, theta: The norm is (Σ_s (2^γ(s)·‖δ_s f‖_p)^θ)^(1/θ), with p ≥ 2 and θ ≥ 1.
     """
     check_space(space)
     check_seed("seed", seed)
@@ -163,7 +200,14 @@ def sample_data(
 ) -> tuple[Floats, Floats]:
     """Inputs (n, outputs + 2V, channels), and outputs (n, outputs) with N(0, noise²).
 
-    Inputs are uniform, but for the importance channel of a piecewise space.
+    Inputs are uniform, except the importance channel of a piecewise space.
+
+    Arguments:
+        target: From `sample_target` or `load_target`.
+        n: Sequences.
+        outputs: Outputs of each sequence. Output i belongs to the token i + V.
+        noise: The standard deviation σ of the noise.
+        seed: Seed of inputs and noise.
     """
     if not isinstance(target, Target):
         raise InputError(f"target is a {type(target).__name__}; give one from sample_target")
@@ -174,5 +218,5 @@ def sample_data(
     shape = (int(n), int(outputs) + 2 * target.space.radius, target.space.channels)
     check_integer("n × length × channels", math.prod(shape), 1, MAX_VALUES)
     rng = np.random.default_rng(seed)
-    x = target.space._draw_inputs(rng, *map(int, (n, outputs)))
+    x = target.space.draw_inputs(rng, *map(int, (n, outputs)))
     return x, target(x) + noise * rng.standard_normal((n, outputs))

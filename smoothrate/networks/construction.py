@@ -40,18 +40,18 @@ class Construction:
     max_weight: float  # B
     nonzeros: int  # S
     waves: int
-    _space: Space
+    space: Space
 
     @torch.no_grad()
     def __call__(self, x: ArrayLike) -> Floats:
-        inputs = torch.tensor(self._space._checked_inputs(x)).to(self.model.embedding)
+        inputs = torch.tensor(self.space.checked_inputs(x)).to(self.model.embedding)
         pieces = inputs.split(max(1, _UNITS_AT_ONCE // (inputs.shape[1] * (self.waves + 64))))
         return torch.cat([self.model(piece) for piece in pieces]).double().cpu().numpy()
 
 
 def plane_waves(target: Target) -> tuple[Integers, Floats, Floats]:
     """Frequencies ω (waves, active coordinates), amplitudes and phases, without the constant."""
-    terms, weights = target._terms.astype(np.int64), target.coefficients.astype(complex)
+    terms, weights = target.terms.astype(np.int64), target.coefficients.astype(complex)
     for column, r in enumerate(terms.T):
         mirrored = terms * np.where(np.arange(terms.shape[1]) == column, -1, 1)
         partner = np.empty(len(terms), np.int64)
@@ -132,7 +132,16 @@ def _summed(waves: list[Form], constant: Form, bound: float) -> Form:
 
 
 def construct_network(target: Target, accuracy: float) -> Construction:
-    """A transformer whose root mean square distance from `target` is at most `accuracy`."""
+    """A transformer whose root mean square distance from `target` is at most `accuracy`.
+
+    Arguments:
+        target: From `sample_target`, in a `Mixed` or `Anisotropic` space.
+        accuracy: The distance allowed, under uniform inputs.
+
+    Returns:
+        A callable like the target, with the torch `model`, its proved `error_bound`, and the
+        paper's B and S as `max_weight` and `nonzeros`.
+    """
     if not isinstance(target, Target) or not isinstance(space := target.space, FixedSpace):
         raise InputError("give a target from sample_target, in a Mixed or Anisotropic space")
     if space.channels > MAX_CHANNELS:
@@ -147,7 +156,7 @@ def construct_network(target: Target, accuracy: float) -> Construction:
             "ask for less"
         )
     used = np.flatnonzero(frequencies[kept].any(axis=0))
-    channel, place = np.unravel_index(target._blocks.active[used], space.a.shape)
+    channel, place = np.unravel_index(target.blocks.active[used], space.a.shape)
     coordinates = (place * space.channels + channel).tolist() or [0]
     size = POSITION_SIZE + space.channels + len(coordinates)
     with torch.random.fork_rng(devices=[]):  # the block draws a dense layer, which is replaced
@@ -169,5 +178,5 @@ def construct_network(target: Target, accuracy: float) -> Construction:
         max_weight=sizes["max_weight"],
         nonzeros=int(sizes["nonzeros"]),
         waves=len(kept),
-        _space=space,
+        space=space,
     )

@@ -46,15 +46,15 @@ class Circuit:
         """A function of the inputs. Those that get carried forward must not be negative."""
         return Form(self, 0, weights, constant)
 
-    def _add_unit(self, form: "Form") -> int:
+    def add_unit(self, form: "Form") -> int:
         if form.depth == len(self._layers):
             self._layers.append([])
         self._layers[form.depth].append(form)
         return len(self._layers[form.depth]) - 1
 
-    def _carry(self, depth: int, unit: int) -> int:
+    def carry(self, depth: int, unit: int) -> int:
         if (depth, unit) not in self._carried:
-            self._carried[depth, unit] = self._add_unit(Form(self, depth, {unit: 1.0}, 0.0))
+            self._carried[depth, unit] = self.add_unit(Form(self, depth, {unit: 1.0}, 0.0))
         return self._carried[depth, unit]
 
     def network(self, output: "Form") -> nn.Sequential:
@@ -72,12 +72,12 @@ class Form:
     constant: float
 
     def relu(self) -> "Form":
-        return Form(self.circuit, self.depth + 1, {self.circuit._add_unit(self): 1.0}, 0.0)
+        return Form(self.circuit, self.depth + 1, {self.circuit.add_unit(self): 1.0}, 0.0)
 
     def at_depth(self, depth: int) -> "Form":
         weights = self.weights
         for layer in range(self.depth, depth):
-            weights = {self.circuit._carry(layer, unit): w for unit, w in weights.items()}
+            weights = {self.circuit.carry(layer, unit): w for unit, w in weights.items()}
         return Form(self.circuit, depth, weights, self.constant)
 
     def __add__(self, other: "Form | float") -> "Form":

@@ -2,7 +2,7 @@
 
 g adds windowed attention to each token, with no 1/√D, LayerNorm or output projection. f is a ReLU
 network on each token, with no residual. P is fixed: (cos iφ, sin iφ) in the first two dimensions,
-with φ = 2π/(2U+1) for the widest window.
+with φ = 2π/(2U+1) for the widest window. With more `harmonics`, 2φ, 3φ, … follow.
 """
 
 import math
@@ -50,19 +50,23 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Maps (n, length, channels) to (n, length − 2·ΣU)."""
 
-    def __init__(self, channels: int, blocks: Sequence[Block], clip: float = math.inf) -> None:
+    def __init__(
+        self, channels: int, blocks: Sequence[Block], clip: float = math.inf, harmonics: int = 1
+    ) -> None:
         super().__init__()
+        self.harmonics = harmonics
         self.embedding = nn.Parameter(torch.zeros(blocks[0].key.shape[2], channels))
         self.blocks, self.clip = nn.ModuleList(blocks), clip
         self.period = 2 * max(block.radius for block in blocks) + 1
 
-    def _blocks(self) -> list[Block]:
+    def typed_blocks(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block, Block)]
 
     def encode(self, x: Tensor) -> Tensor:
         angles = torch.arange(x.shape[1], dtype=x.dtype, device=x.device) * (math.tau / self.period)
-        circle = torch.stack([angles.cos(), angles.sin()], dim=1)
-        positions = nn.functional.pad(circle, (0, len(self.embedding) - POSITION_SIZE))
+        angles = angles[:, None] * torch.arange(1, self.harmonics + 1, device=x.device)
+        circles = torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
+        positions = nn.functional.pad(circles, (0, len(self.embedding) - circles.shape[1]))
         return x @ self.embedding.T + positions
 
     def forward(self, x: Tensor) -> Tensor:
@@ -81,12 +85,25 @@ class Transformer(nn.Module):
         block.key[head, :2, :2] = gain * torch.eye(2, dtype=block.key.dtype)
 
     @torch.no_grad()
+    def score_offsets(self, block: Block, logits: Tensor) -> None:
+        """Give each head these scores (heads, 2U+1) for the offsets, up to a constant.
+
+        It takes U harmonics, each of which turns and scales the query by one Fourier coefficient.
+        """
+        offsets = torch.arange(-block.radius, block.radius + 1, dtype=logits.dtype)
+        for k in range(1, block.radius + 1):
+            angles, pair = offsets * (k * math.tau / self.period), slice(2 * k - 2, 2 * k)
+            cos, sin = (logits @ wave * (2 / self.period) for wave in (angles.cos(), angles.sin()))
+            block.query[:, pair, pair] = torch.stack([cos, -sin, sin, cos], dim=1).view(-1, 2, 2)
+            block.key[:, pair, pair] = torch.eye(2, dtype=logits.dtype)
+
+    @torch.no_grad()
     def fetch_by_offset(self, coordinates: Sequence[int], margin: float) -> Tensor:
         """Have the first block's heads copy `coordinates`, in the order (offset, channel).
 
         A token then holds its position, its channels and a slot for each head. Returns the slots.
         """
-        block, channels = self._blocks()[0], self.embedding.shape[1]
+        block, channels = self.typed_blocks()[0], self.embedding.shape[1]
         slots = POSITION_SIZE + channels + torch.arange(len(coordinates))
         self.embedding[POSITION_SIZE : POSITION_SIZE + channels] = torch.eye(channels)
         for head, coordinate in enumerate(coordinates):
@@ -99,7 +116,7 @@ class Transformer(nn.Module):
         """The paper's B, the largest weight, and S, the most non-zeros in one ReLU network."""
         nonzeros = (
             sum(int(weight.count_nonzero()) for weight in block.feed.parameters())
-            for block in self._blocks()
+            for block in self.typed_blocks()
         )
         weights = (weight.detach() for weight in self.parameters() if weight.numel())
         largest = max(weight.abs().max().item() for weight in weights)
@@ -113,7 +130,7 @@ class Transformer(nn.Module):
                 weight.clamp_(-max_weight, max_weight)
         if max_nonzeros is None:
             return
-        for block in self._blocks():
+        for block in self.typed_blocks():
             weights = list(block.feed.parameters())
             sizes = torch.cat([weight.abs().flatten() for weight in weights])
             if len(sizes) > max_nonzeros:

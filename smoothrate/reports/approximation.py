@@ -14,11 +14,11 @@ from smoothrate._runkit.presentation import (
     table,
     write_csv,
 )
+from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
-from smoothrate.experiments.approximation import PRESET, Approximation, Job
+from smoothrate.experiments.approximation import PRESET, ApproximationPlan, Measured, Network
 from smoothrate.functions.spaces import Floats
 from smoothrate.rates.power_law import exponent_of, jackknife
-from smoothrate.reports.sweep import provenance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +37,7 @@ def _exponent(means: Floats) -> float:
     return exponent_of(nonzeros, np.sqrt(squares))
 
 
-def _curve(asked: tuple[float, ...], rows: list[list[dict[str, Any]]]) -> dict[str, Any]:
+def _curve(asked: tuple[float, ...], rows: list[list[Any]]) -> dict[str, Any]:
     """`rows` has a list of records for each repeat. Repeats with a failure are left out."""
     rows = [row for row in rows if all("error" in record for record in row)]
     if not rows:
@@ -82,12 +82,15 @@ def _figure(curves: dict[str, dict[str, Any]], a_dagger: float) -> "Figure":
     return figure
 
 
-def write_report(folder: Path, plan: Approximation, records: dict[Job, dict[str, Any]]) -> str:
-    asked: dict[str, Any] = {"constructed": plan.accuracies, "trained": plan.trained_nonzeros}
+def write_report(folder: Path, plan: ApproximationPlan, records: dict[Network, Measured]) -> str:
+    asked = plan.asked
     curves = {
         kind: _curve(
             values,
-            [[records[kind, i, r] for i in range(len(values))] for r in range(plan.repeats)],
+            [
+                [records[Network(kind, i, r)] for i in range(len(values))]
+                for r in range(plan.repeats)
+            ],
         )
         for kind, values in asked.items()
     }

@@ -1,119 +1,127 @@
-"""Figures of a sweep, and of the presets that compare sweeps."""
+"""Figures of one sweep."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from smoothrate._runkit.presentation import curve_style, literal, new_figure
-from smoothrate.experiments.results import Curve, Result
+from smoothrate.experiments.records import Attention
+from smoothrate.experiments.results import Curve, Curves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+COLUMN = (3.4, 3.7)  # inches: one column of a journal
+_SHOWN_HEADS = 8
+
 
 def _column(curve: Curve, name: str) -> Any:
-    return np.array([point[name] for point in curve.points], dtype=float)
+    return np.array([dict(point)[name] for point in curve.points], dtype=float)
 
 
-def _draw_curves(result: Result, axes: "Axes", unit: Any) -> None:
-    for index, (name, curve) in enumerate(result.items()):
-        slope = "no fit" if curve.exponent is None else f"{curve.exponent:.3f}"
-        axes.errorbar(
-            result._sizes,
-            _column(curve, "risk") / unit,
-            np.nan_to_num(_column(curve, "standard_error")) / unit,
-            markersize=4,
-            label=f"{literal(name)}: {slope}",
-            **curve_style(index),
-        )
+def named(name: str, curve: Curve) -> str:
+    """For a legend: the estimator, and what it is told."""
+    return f"{literal(name)} (told {curve.told})" if curve.told else literal(name)
+
+
+def draw_curve(axes: "Axes", label: str, curve: Curve, index: int, unit: Any = 1.0) -> None:
+    slope = "no fit" if curve.exponent is None else f"{curve.exponent:.3f}"
+    axes.errorbar(
+        _column(curve, "n"),
+        _column(curve, "risk") / unit,
+        np.nan_to_num(_column(curve, "standard_error")) / unit,
+        markersize=4,
+        linewidth=1.2,
+        label=f"{label}: {slope}",
+        **curve_style(index),
+    )
     axes.set_xscale("log", base=2)
     axes.set(xlabel="sequences n")
-    axes.grid(alpha=0.25)
+    axes.grid(True, alpha=0.25)
 
 
-def draw_risks(result: Result, axes: "Axes") -> None:
-    sizes, floors = result._sizes, np.array(result._floors)
-    axes.loglog(sizes, floors, "k:", label=f"floor: {result.floor_exponent:.3f}")
-    # Theory gives a slope and no height, so its line is drawn clear of the floor, below it.
-    theory = sizes**-result.theory_exponent
-    theory *= 0.6 * np.exp(np.log(floors / theory).mean())
-    axes.plot(
-        sizes, theory, "--", color="grey", label=f"theory's slope: {result.theory_exponent:.3f}"
-    )
-    _draw_curves(result, axes, 1.0)
-    axes.set(ylabel="risk")
-    axes.legend(title="exponent", frameon=False, fontsize=9, loc="lower left")
+def legend_below(axes: "Axes") -> None:
+    """Outside the axes, where no curve can run through it."""
+    axes.legend(
+        title="exponent", title_fontsize=8, fontsize=8, frameon=False, labelspacing=0.3,
+        loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.2,
+    )  # fmt: skip
 
 
-def rate_figure(result: Result, title: str) -> "Figure":
-    figure = new_figure(9, 4)
-    figure.suptitle(title)
-    risks, ratios = figure.subplots(1, 2, width_ratios=(3, 2))
-    draw_risks(result, risks)
-    _draw_curves(result, ratios, np.array(result._floors))
-    ratios.axhline(1, color="black", linestyle=":")
-    ratios.set(ylabel="risk ÷ floor")
-    if ratios.get_ylim()[1] > 12:
-        ratios.set_yscale("log")
+def draw_risks(result: Curves, axes: "Axes", legend: bool = True) -> None:
+    sizes = result.sizes.astype(float)
+    for index, (name, curve) in enumerate(result.items()):
+        draw_curve(axes, named(name, curve), curve, index)
+    heights = np.array([_column(curve, "risk") for curve in result.values()])
+    if result.floors is not None:
+        axes.plot(sizes, result.floors, "k:", label=f"floor: {result.floor_exponent:.3f}")
+        heights = np.vstack([heights, result.floors])
+    if (exponent := result.theory_exponent) is not None and (heights > 0).any():
+        # Theory gives a slope and no height. It is an upper bound, so it is drawn above the best.
+        best = np.fmin.reduce(heights[: len(result)])
+        lowest = best if result.floors is None else np.fmax(best, result.floors)
+        line = 3 * np.nanmax(lowest * sizes**exponent) * sizes**-exponent
+        axes.plot(sizes, line, "--", color="grey", label=f"theory's slope: {exponent:.3f}")
+    if (heights > 0).any():
+        axes.set_yscale("log")
+    axes.set(ylabel="held-out error" if result.plan.noise is None else "risk")
+    if legend:
+        legend_below(axes)
+
+
+def finish_ratios(axes: "Axes") -> None:
+    axes.axhline(1, color="black", linestyle=":")
+    axes.set(ylabel="risk ÷ floor")
+    if axes.get_ylim()[1] > 12:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
     else:
-        ratios.set_ylim(bottom=0)
+        axes.set_ylim(bottom=0)
+
+
+def draw_ratios(result: Curves, axes: "Axes", legend: bool = True) -> None:
+    for index, (name, curve) in enumerate(result.items()):
+        draw_curve(axes, named(name, curve), curve, index, result.floors)
+    finish_ratios(axes)
+    if legend:
+        legend_below(axes)
+
+
+def rate_figure(result: Curves, title: str) -> "Figure":
+    figure = new_figure(5.5 if result.floors is None else 9, 4.3 + 0.1 * len(result))
+    figure.suptitle(title, fontsize=11)
+    panels = figure.subplots(1, 1 if result.floors is None else 2, squeeze=False)[0]
+    draw_risks(result, panels[0], legend=False)
+    if result.floors is not None:
+        draw_ratios(result, panels[1], legend=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), title="exponent", frameon=False, fontsize=9,
+        loc="outside lower center", ncols=len(panels),
+    )  # fmt: skip
     return figure
 
 
-def _draw_exponents(axes: "Axes", places: Any, curves: list[Curve], **style: Any) -> None:
-    exponents = np.array([curve.exponent for curve in curves], dtype=float)
-    halves = [np.ptp(curve.interval or (0, 0)) / 2 for curve in curves]
-    axes.errorbar(places, exponents, halves, capsize=3, markersize=5, **style)
-    axes.grid(alpha=0.25)
-
-
-def smoothness_figure(parts: Mapping[str, Result]) -> "Figure":
-    figure = new_figure(6, 5)
-    axes, first = figure.subplots(), next(iter(parts.values()))
-    line, tolerance = np.array([0.45, 0.85]), first._plan.settings.tolerance
-    axes.plot(line, line, "k:", label="theory")
-    axes.fill_between(
-        line, line - tolerance, line + tolerance, color="0.92", label=f"± {tolerance:g}"
-    )
-    for index, name in enumerate(first):
-        for side, kind in enumerate(("mixed", "anisotropic")):
-            results = [result for result in parts.values() if result._plan.space.kind == kind]
-            nudge = 0.005 * (2 * index + side - len(first) + 0.5)  # or the markers would overlap
-            _draw_exponents(
-                axes,
-                [result.theory_exponent + nudge for result in results],
-                [result[name] for result in results],
-                linestyle="none",
-                markerfacecolor="white" if side else None,
-                label=f"{literal(name)}, {kind}",
-                **curve_style(index),
-            )
-    axes.set(xlabel="predicted exponent 2a†/(2a†+1)", ylabel="measured exponent, with 95% interval")
-    axes.legend(frameon=False)
-    return figure
-
-
-def dimension_figure(parts: Mapping[str, Result]) -> "Figure":
-    figure = new_figure(9, 4)
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    single = [result for result in parts.values() if result._plan.settings.outputs == 1]
-    widths = {r._plan.space.a.size for r in parts.values() if r._plan.settings.outputs > 1}
-    several = [result for result in parts.values() if result._plan.space.a.size in widths]
-    series = (
-        ("coordinates in the window", single, [r._plan.space.a.size for r in single]),
-        ("outputs of a sequence", several, [r._plan.settings.outputs for r in several]),
-    )
-    for axes, (label, results, places) in zip(panels, series, strict=True):
-        axes.axhline(results[0].theory_exponent, color="black", linestyle=":", label="theory")
-        for index, name in enumerate(single[0]):
-            if all(name in result for result in results):
-                curves = [result[name] for result in results]
-                _draw_exponents(axes, places, curves, label=literal(name), **curve_style(index))
-        axes.set(xscale="log", xlabel=label)
-        axes.set_xticks(places, map(str, places))
-        axes.minorticks_off()
-    panels[0].set(ylabel="measured exponent, with 95% interval")
-    panels[1].legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="lower right")
+def offsets_figure(history: list[Attention], title: str) -> "Figure":
+    """Each head's attention on each offset, through training."""
+    steps = [row["step"] for row in history]
+    weights = np.array([row["weights"] for row in history])[:, :_SHOWN_HEADS]
+    _, heads, window = weights.shape
+    columns = min(heads, 4)
+    rows = -(-heads // columns)
+    figure = new_figure(max(5, 1.2 + 2.3 * columns), 0.8 + 2.1 * rows)
+    figure.suptitle(title, fontsize=10)
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    offsets = np.arange(window) - window // 2
+    for head, axes in enumerate(panels.flat):
+        if head >= heads:
+            axes.remove()
+            continue
+        mesh = axes.pcolormesh(steps, offsets, weights[:, head].T, vmin=0, vmax=1, cmap="Blues")
+        axes.set_title(f"head {head + 1}", fontsize=9)
+        axes.set_xscale("symlog", linthresh=10)
+        axes.set(xlim=(0, steps[-1]), yticks=offsets[:: max(1, window // 4)])
+    figure.supxlabel("step", fontsize=10)
+    figure.supylabel("offset", fontsize=10)
+    figure.colorbar(mesh, ax=figure.axes, label="attention weight")
     return figure

@@ -1,14 +1,14 @@
 """What piecewise sweeps add to a report: where the heads look, and the rivals beside them."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from smoothrate._runkit.presentation import curve_style, literal, new_figure, table
-from smoothrate.experiments.results import Result
+from smoothrate._runkit.presentation import curve_style, new_figure, table
+from smoothrate.experiments.results import Curves
 from smoothrate.functions.spaces import Floats
-from smoothrate.reports.figures import draw_risks
+from smoothrate.reports.comparison import Extras, Parts
+from smoothrate.reports.figures import draw_curve, draw_risks, named
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,25 +16,25 @@ if TYPE_CHECKING:
 _SHOWN_HEADS, _SHOWN_RANKS = 4, 8
 
 
-def attention_by_rank(result: Result, n: int) -> list[Floats]:
+def attention_by_rank(result: Curves, n: int) -> list[Floats]:
     """For each head, its weight on ranks 1, 2, …: the mean over the fits that have that head."""
-    fits = [r["attention"] for r in result._records.values() if r["n"] == n and "attention" in r]
+    fits = [r["attention"] for r in result.records.values() if r["n"] == n and "attention" in r]
     heads = range(min(_SHOWN_HEADS, max(map(len, fits), default=0)))
     return [np.mean([fit[head] for fit in fits if len(fit) > head], axis=0) for head in heads]
 
 
-def _title(result: Result) -> str:
-    return f"{result._plan.space.a.shape[1]} tokens, {result._plan.settings.importance} importance"
+def _title(result: Curves) -> str:
+    return f"{result.plan.space.a.shape[1]} tokens, {result.plan.settings.importance} importance"
 
 
-def attention_figure(results: list[Result]) -> "Figure | None":
-    results = [result for result in results if attention_by_rank(result, result._sizes[-1])]
+def attention_figure(results: list[Curves]) -> "Figure | None":
+    results = [result for result in results if attention_by_rank(result, result.sizes[-1])]
     if not results:
         return None
     figure = new_figure(1.5 + 2.7 * len(results), 5)
     panels = figure.subplots(2, len(results), sharey=True, squeeze=False)
     for column, result in zip(panels.T, results, strict=True):
-        for axes, n in zip(column, result._sizes[[0, -1]], strict=True):
+        for axes, n in zip(column, result.sizes[[0, -1]], strict=True):
             for head, weights in enumerate(attention_by_rank(result, n)):
                 ranks = np.arange(1, min(len(weights), _SHOWN_RANKS) + 1)
                 axes.plot(ranks, weights[ranks - 1], label=f"head {head + 1}", **curve_style(head))
@@ -50,42 +50,39 @@ def attention_figure(results: list[Result]) -> "Figure | None":
     return figure
 
 
-def _rivals(parts: Mapping[str, Result]) -> dict[str, list[Result]]:
-    """Each sweep of the transformer, with the sweeps that put rivals to the same targets."""
+def _rivals(parts: Parts) -> dict[str, list[Curves]]:
+    """Each sweep of the transformer, with the sweeps that put rivals to the same draws."""
     others = [result for result in parts.values() if "transformer" not in result]
     return {
-        name: [other for other in others if _title(other) == _title(result)]
+        name: [other for other in others if other.plan.draws() == result.plan.draws()]
         for name, result in parts.items()
-        if "transformer" in result or not any("transformer" in r for r in parts.values())
+        if "transformer" in result or len(others) == len(parts)
     }
 
 
-def piecewise_figure(parts: Mapping[str, Result]) -> "Figure":
+def _risk_figure(parts: Parts) -> "Figure":
     rivals = _rivals(parts)
     rows = -(-len(rivals) // 2)
-    figure = new_figure(11, 3.4 * rows)
+    figure = new_figure(13, 3.4 * rows)
     panels = figure.subplots(rows, 2, sharey=True).flat
     for axes, (name, sweeps) in zip(panels, rivals.items(), strict=False):
-        draw_risks(parts[name], axes)
+        draw_risks(parts[name], axes, legend=False)
         curves = [pair for sweep in sweeps if sweep is not parts[name] for pair in sweep.items()]
         for index, (rival, curve) in enumerate(curves, len(parts[name])):
-            slope = "no fit" if curve.exponent is None else f"{curve.exponent:.3f}"
-            sizes, risks = (np.array([p[k] for p in curve.points], float) for k in ("n", "risk"))
-            label = f"{literal(rival)}: {slope}"
-            axes.plot(sizes, risks, markersize=4, label=label, **curve_style(index))
+            draw_curve(axes, named(rival, curve), curve, index)
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-        axes.legend(title="exponent", fontsize=9, **beside)
+        axes.legend(title="exponent", fontsize=8, **beside)
         axes.set_title(_title(parts[name]))
     return figure
 
 
-def rival_table(parts: Mapping[str, Result]) -> str:
+def _rival_table(parts: Parts) -> str:
     """Risk at the largest n over the transformer's, on the targets that both have fitted."""
     rows = []
     for name, sweeps in _rivals(parts).items():
         for sweep in sweeps if "transformer" in parts[name] else ():
             for rival in sweep:
-                theirs, ours = sweep._risks(rival)[:, -1], parts[name]._risks("transformer")[:, -1]
+                theirs, ours = sweep.risks(rival)[:, -1], parts[name].risks("transformer")[:, -1]
                 pairs = np.array([*zip(theirs, ours, strict=False)])
                 if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
                     each, mean = np.divide(*pairs.T), np.divide(*pairs.mean(axis=0))
@@ -93,3 +90,10 @@ def rival_table(parts: Mapping[str, Result]) -> str:
                     rows.append([name, rival, len(pairs), f"{mean:.1f}", spread])
     header = ["sweep", "rival", "targets", "risk ÷ the transformer's, largest n", "by target"]
     return table(header, rows) if rows else ""
+
+
+def piecewise_extras(parts: Parts) -> Extras:
+    figures = {"piecewise": _risk_figure(parts)}
+    if attention := attention_figure(list(parts.values())):
+        figures["attention"] = attention
+    return Extras(figures, [_rival_table(parts)])

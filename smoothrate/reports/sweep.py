@@ -1,148 +1,148 @@
 """A sweep's tables and files, built from its records alone."""
 
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from smoothrate._runkit.folder import REPORT, RESULT
-from smoothrate._runkit.presentation import plain_text, save_figure, table, write_csv
-from smoothrate._runkit.provenance import environment
-from smoothrate._runkit.storage import DamagedFile, read_json, write_atomic, write_json
-from smoothrate.experiments.records import Record
-from smoothrate.experiments.results import Curve, Result, result_json
-from smoothrate.reports.figures import rate_figure
+from smoothrate._runkit.presentation import literal, plain_text, save_figure, table, write_csv
+from smoothrate._runkit.provenance import provenance
+from smoothrate._runkit.storage import write_atomic, write_json
+from smoothrate.experiments.results import Curve, Curves, Point
+from smoothrate.functions.piecewise import Piecewise
+from smoothrate.functions.space_problem import SpaceProblem
+from smoothrate.reports.figures import offsets_figure, rate_figure
 from smoothrate.reports.piecewise import attention_figure
+from smoothrate.reports.tables import CURVE_COLUMNS, curve_cells, floor_multiple, trouble_lines
 
-CURVE_COLUMNS = ("exponent", "95% interval", "risk ÷ floor, 3 largest n", "verdict")
 _FIT_COLUMNS = ("estimator", "n", "repeat", "risk", "status", "reason")
 _METHOD = (
     "An exponent is minus the log-log slope of the mean risk, and its interval leaves out whole "
-    "repeats in turn. The theorem's log factor cannot be told from the exponent at these sizes, so "
-    "the fit is a pure power. No estimator's risk can lie below the floor on average over targets; "
-    "a mean of a few repeats can. Error bars are standard errors."
+    "repeats in turn. Error bars are standard errors."
+)
+_FLOOR = (
+    " The theorem's log factor cannot be told from the exponent at these sizes, so the fit is a "
+    "pure power. No estimator's risk can lie below the floor on average over targets; a mean of a "
+    "few repeats can."
 )
 
 
-def _title(result: Result) -> str:
-    space, settings = result._plan.space, result._plan.settings
-    return (
-        f"{'piecewise ' * settings.piecewise}{space.kind} space, a† = {result.a_dagger:.3g}, "
-        f"{space.a.size} coordinates, σ = {settings.noise:g}, {settings.repeats} repeats"
-    )
+def _title(result: Curves) -> str:
+    plan = result.plan
+    noise = "" if plan.noise is None else f", σ = {plan.noise:g}"
+    return f"{plan.problem.title}{noise}, {plan.settings.repeats} repeats"
 
 
-def _ratio(point: dict[str, Any]) -> str:
-    return "–" if point["risk"] is None else f"{point['risk'] / point['floor']:.2f}"
+def _opening(result: Curves) -> str:
+    text, problem = f"{_title(result)}.", result.plan.problem
+    if result.theory_exponent is not None:
+        floor = "" if result.floors is None else f", and the floor has {result.floor_exponent:.3f}"
+        text += f" Theory gives the exponent {result.theory_exponent:.3f}{floor}."
+    if isinstance(problem, SpaceProblem):
+        token = "top-ranked" if isinstance(problem.space, Piecewise) else "centre"
+        text += (
+            " Of the targets' expected variance, {centre:.1%} is in the {token} token alone, "
+            "{other_additive:.1%} in other single tokens and {interactions:.1%} in interactions."
+        ).format(token=token, **problem.variance_shares())
+    return text
 
 
-def curve_cells(curve: Curve) -> list[str]:
-    ratios = ", ".join(map(_ratio, curve.points[-3:]))
-    if curve.exponent is None or curve.interval is None:
-        return ["–", "–", ratios, curve.verdict]
-    return [
-        f"{curve.exponent:.3f}",
-        "{:.3f} to {:.3f}".format(*curve.interval),
-        ratios,
-        curve.verdict,
-    ]
+def _remarks(name: str, curve: Curve) -> list[str]:
+    remarks = [curve.reason]
+    if curve.paired:
+        remarks.append("its exponent is that of its ratio to ridge, plus ridge's over all repeats")
+    if fit := curve.irreducible:
+        remarks.append(
+            "with an irreducible error of {:.4g}, the exponent is {:.3f} ({:.3f} to {:.3f})".format(
+                fit["error"], fit["exponent"], *fit["interval"]
+            )
+        )
+    elif curve.warning:
+        remarks.append(curve.warning)
+    return [plain_text(f"{name}: {remark}.") for remark in remarks]
 
 
-def failure_lines(name: str, curve: Curve) -> list[str]:
-    counts = Counter((failure["status"], failure["reason"]) for failure in curve.failures)
-    return [
-        plain_text(f"{name}: {count} fit(s) {status}: {reason[:300]}")
-        for (status, reason), count in counts.most_common(5)
-    ]
-
-
-def summary(result: Result) -> str:
+def summary(result: Curves) -> str:
     """The closing table, and whatever a reader must know before trusting it."""
     rows = [[name, *curve_cells(curve)] for name, curve in result.items()]
-    notes = result._plan.cautions()
+    notes = result.plan.cautions()
     for name, curve in result.items():
-        notes.append(plain_text(f"{name}: {curve.reason}."))
-        notes += [plain_text(f"{name}: {curve.warning}.")] if curve.warning else []
-        notes += failure_lines(name, curve)
-    return (
-        f"{_title(result)}. Theory gives the exponent {result.theory_exponent:.3f}, and the floor "
-        f"has {result.floor_exponent:.3f}.\n\n{table(['estimator', *CURVE_COLUMNS], rows)}\n\n"
-        + "\n".join(f"- {note}" for note in notes)
-    )
+        notes += _remarks(name, curve) + trouble_lines(name, curve)
+    listed = "\n".join(f"- {note}" for note in notes)
+    return f"{_opening(result)}\n\n{table(['estimator', *CURVE_COLUMNS], rows)}\n\n{listed}"
 
 
-def _risk_table(result: Result) -> str:
-    def cell(point: dict[str, Any]) -> str:
-        return "–" if point["risk"] is None else f"{point['risk']:.3g} ({_ratio(point)}×)"
+def _risk_table(result: Curves) -> str:
+    def cell(point: Point) -> str:
+        multiple = "" if point["floor"] is None else f" ({floor_multiple(point)}×)"
+        return "–" if point["risk"] is None else f"{point['risk']:.3g}{multiple}"
 
-    rows = [
-        [f"{n:,}", f"{floor:.3g}", *(cell(curve.points[i]) for curve in result.values())]
-        for i, (n, floor) in enumerate(zip(result._sizes, result._floors, strict=True))
-    ]
-    return table(["n", "floor", *result], rows)
+    columns = {"n": [f"{n:,}" for n in result.sizes]}
+    if result.floors is not None:
+        columns["floor"] = [f"{floor:.3g}" for floor in result.floors]
+    curves = [[cell(point) for point in curve.points] for curve in result.values()]
+    return table([*columns, *result], zip(*columns.values(), *curves, strict=True))
 
 
-def _diagnostics(result: Result) -> list[str]:
-    fits = [record for record in result._records.values() if record["status"] == "ok"]
-    notes = []
-    if fits:
-        norm, sup = (np.median([fit[key] for fit in fits]) for key in ("target_norm", "target_sup"))
+def _diagnostics(result: Curves) -> list[str]:
+    fits = [record for record in result.records.values() if record["status"] == "ok"]
+    notes = [] if fits else ["No fit succeeded."]
+    if fits and isinstance(result.plan.problem, SpaceProblem):
+        norm, sup = np.median([(fit["target_norm"], fit["target_sup"]) for fit in fits], axis=0)
         notes.append(
-            f"A target has {result._plan.terms:,} terms. The median norm ρ is {norm:.3g} and the "
-            f"median sup|F| on the test inputs {sup:.3g}: in the unit ball, the noise would be σ/ρ."
+            f"A target has {result.plan.problem.terms:,} terms. The median norm ρ is {norm:.3g} "
+            f"and the median sup|F| on the test inputs {sup:.3g}: in the unit ball, the noise "
+            "would be σ/ρ."
         )
     for name, curve in result.items():
-        mine = [fit for fit in fits if fit["estimator"] == name]
+        details = [fit["details"] for fit in fits if fit["estimator"] == name]
         if paired := curve.versus_ridge:
             notes.append(
-                f"{name}: its exponent less ridge's, on the same draws, is "
+                f"{name}: its exponent minus ridge's, on the same draws, is "
                 + "{:+.3f} ({:+.3f} to {:+.3f}).".format(paired["difference"], *paired["interval"])
             )
-        if sized := [
-            fit["details"] for fit in mine if {"nonzeros", "max_weight"} <= {*fit["details"]}
-        ]:
+        if sized := [each for each in details if {"nonzeros", "max_weight"} <= each.keys()]:
             weight, count = (max(size[key] for size in sized) for key in ("max_weight", "nonzeros"))
             notes.append(
                 f"{name}: every fit lies in the class with B = {weight:.3g}, S = {count:,}."
             )
-        if last := sum(bool(fit["details"].get("best_is_last")) for fit in mine):
-            notes.append(f"{name}: in {last} of {len(mine)} fits the last checkpoint was the best.")
+        if last := sum(bool(each.get("best_is_last")) for each in details):
+            notes.append(
+                f"{name}: in {last} of {len(details)} fits the last checkpoint was the best."
+            )
     return [f"- {plain_text(note)}" for note in notes]
 
 
-def provenance(folder: Path, records: Iterable[Record]) -> dict[str, Any]:
-    """Versions, device and wall time. A rebuilt report keeps the versions that did the fitting."""
-    records, facts = list(records), environment()
-    if (folder / RESULT).exists():
-        try:
-            stored = read_json(folder / RESULT)
-            facts = {name: stored.get(name, value) for name, value in facts.items()}
-        except DamagedFile:
-            pass  # it is being rewritten from the records
-    devices = sorted({record["device"] for record in records if "device" in record})
-    seconds = sum(record.get("wall_seconds", 0) for record in records)
-    return facts | {"device": "+".join(devices) or "none", "wall_seconds": seconds}
+def _attention_sections(folder: Path, result: Curves) -> list[str]:
+    sections = []
+    if by_rank := attention_figure([result]):
+        save_figure(by_rank, folder / "attention")
+        sections += ["## What the heads found", "![attention against rank](attention.png)"]
+    traced = [record for record in result.records.values() if "attention_history" in record]
+    if traced:
+        fit = max(traced, key=lambda record: record["n"])
+        title = f"{literal(fit['estimator'])}, n = {fit['n']:,}, first repeat"
+        save_figure(offsets_figure(fit["attention_history"], title), folder / "offsets")
+        sections += ["## Where the heads look", "![attention through training](offsets.png)"]
+    return sections
 
 
-def write_report(folder: Path, result: Result) -> None:
-    records = [record for _, record in sorted(result._records.items())]
+def write_report(folder: Path, result: Curves) -> None:
+    records = [record for _, record in sorted(result.records.items())]
     rows = ([record.get(column, "") for column in _FIT_COLUMNS] for record in records)
     write_csv(folder / "fits.csv", _FIT_COLUMNS, rows)
     save_figure(rate_figure(result, _title(result)), folder / "rate")
+    has_floor = result.floors is not None
     parts = [
         "# How fast does the risk fall?",
         summary(result),
         "![risk against n](rate.png)",
-        _METHOD,
-        "## Mean risk, and its multiple of the floor",
+        _METHOD + _FLOOR if has_floor else _METHOD,
+        "## Mean risk, and its multiple of the floor" if has_floor else "## Mean risk",
         _risk_table(result),
-        "## Diagnostics",
-        "\n".join(_diagnostics(result)) or "No fit succeeded.",
     ]
-    if attention := attention_figure([result]):
-        save_figure(attention, folder / "attention")
-        parts += ["## What the heads found", "![attention against rank](attention.png)"]
+    if diagnostics := _diagnostics(result):
+        parts += ["## Diagnostics", "\n".join(diagnostics)]
+    parts += _attention_sections(folder, result)
     write_atomic(folder / REPORT, "\n\n".join(parts) + "\n")
-    write_json(folder / RESULT, result_json(result) | provenance(folder, records))
+    write_json(folder / RESULT, result.to_json() | provenance(folder, records))

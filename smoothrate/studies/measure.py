@@ -8,21 +8,53 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import as_path, claim
+from smoothrate._runkit.folder import as_path
 from smoothrate._runkit.jobs import Resources
+from smoothrate._runkit.resumable import completed
+from smoothrate._runkit.settings import documented
 from smoothrate.estimators.task import Factory
-from smoothrate.experiments.plan import plan_for
-from smoothrate.experiments.results import Result, load_result
-from smoothrate.experiments.settings import IMPORTANCES
-from smoothrate.experiments.sweep import Sweep, find_sources, run_sweeps
+from smoothrate.experiments.results import read_sweep
+from smoothrate.experiments.settings import SPACE_SETTINGS, Settings
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
 from smoothrate.functions.piecewise import Piecewise
-from smoothrate.functions.spaces import Space, check_space
+from smoothrate.functions.problem import Problem
+from smoothrate.functions.spaces import Anisotropic, Mixed, Space
 from smoothrate.reports.sweep import write_report
+from smoothrate.studies.result import Result
+
+_SPACES = (Mixed, Anisotropic, Piecewise)
 
 
+def _check_problem(problem: object) -> None:
+    """A folder stores a space by its numbers, and so cannot hold what a subclass changes."""
+    if isinstance(problem, Problem):
+        return
+    if not isinstance(problem, _SPACES):
+        raise InputError(
+            f"space is a {type(problem).__name__}; give a Mixed, Anisotropic or Piecewise space, "
+            "or a Problem"
+        )
+    base = next(kind for kind in _SPACES if isinstance(problem, kind))
+    added = [kind for kind in type(problem).__mro__ if kind not in base.__mro__]
+    changed = [
+        name
+        for kind in added
+        for name in vars(kind)
+        if not name.startswith(("__", "_abc_")) and (name.startswith("_") or hasattr(base, name))
+    ]
+    if changed:
+        raise InputError(
+            f"{type(problem).__name__} is a subclass of {base.__name__} that changes {changed[0]}, "
+            "which a sweep would ignore; give your own target and inputs as a Problem"
+        )
+    if isinstance(problem, Piecewise):
+        _check_problem(problem.ranked)
+
+
+@documented(Settings, without=SPACE_SETTINGS)
 def measure_rate(
-    space: Space,
-    estimators: Mapping[str, Factory | str] | Sequence[str] = ("transformer", "ridge"),
+    space: Space | Problem,
+    estimators: Mapping[str, Factory | str] | Sequence[str] | None = None,
     *,
     out: str | PathLike[str] | None = None,
     refit: Sequence[str] = (),
@@ -30,58 +62,55 @@ def measure_rate(
     workers: int | None = None,
     threads: int | None = None,
     scheduler: str | None = None,
+    fit_timeout: float | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """Measure how fast each estimator's risk falls on random targets from `space`.
+    """Measure how fast each estimator's risk falls as the sample grows.
 
-    `estimators` maps names to factories or to built-in names; a list of built-in names will do.
-    `settings` are the flags of `python -m smoothrate.rate_experiment`, such as `sizes`, `repeats`,
-    `noise`, `outputs` and `seed`. With `out`, the sweep is kept in that folder and can go on or
-    grow. `workers=1` fits in this process, where a debugger can follow.
+    Arguments:
+        space: A space, from which each repeat draws a random target; or your own `Problem`.
+        estimators: Maps names to factories or to built-in names; a list of built-in names will do.
+            By default they are transformer and ridge, or transformer-trained on a `Problem`.
+        out: A folder that keeps the sweep, so that it can resume or grow. By default none is kept.
+        refit: Estimators whose stored fits are to be done again.
+        device: "auto", "cpu" or "cuda".
+        workers: Processes; by default one for each core. With 1, fits run in this process, where a
+            debugger can follow.
+        threads: Threads of each worker; by default 1.
+        scheduler: The address of a Dask scheduler, to fit on its workers.
+        fit_timeout: Seconds after which a fit is stopped, and counts as failed.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The curve of each estimator, by its name.
     """
-    check_space(space)
-    for name in settings.keys() & {
-        "a",
-        "radius",
-        "channels",
-        "piecewise",
-        "importance",
-        "gap",
-        "beta",
-    }:
-        raise InputError(f"{name} belongs to the space; set it there")
+    _check_problem(space)
+    if misplaced := [name for name in SPACE_SETTINGS if name in settings]:
+        raise InputError(f"{misplaced[0]} belongs to the space or the problem; set it there")
+    if estimators is None:
+        is_own = isinstance(space, Problem)
+        estimators = ["transformer-trained"] if is_own else ["transformer", "ridge"]
     if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence):
         raise InputError(
             f"estimators is {estimators!r}; give a dict of factories, or a list of names"
         )
-    factories = estimators if isinstance(estimators, Mapping) else None
-    values = settings | {"space": space.kind, "a": space.a, "estimators": list(estimators)}
-    if isinstance(space, Piecewise):
-        if not isinstance(space.importance, str):
-            raise InputError(
-                f"a sweep stores its importance by name; choose from {', '.join(IMPORTANCES)}"
-            )
-        values |= {name: getattr(space, name) for name in ("importance", "gap", "beta")}
-        values["piecewise"] = True
     resources = Resources(
         device=device,
         workers=workers,
         threads=threads,
         scheduler=scheduler,
-        in_process=workers == 1 and scheduler is None,
+        timeout=fit_timeout,
+        in_process=workers == 1 and scheduler is None and fit_timeout is None,
     )
+    factories = estimators if isinstance(estimators, Mapping) else None
+    values = settings | {"estimators": list(estimators)}
     with ExitStack() as stack:
-        folder = (
-            Path(stack.enter_context(TemporaryDirectory())) if out is None else as_path("out", out)
-        )
-        plan = plan_for(folder, values)  # refuse before anything is written
-        sweep = Sweep(folder, plan, find_sources(plan, resources, factories), refit)
-        resources.check_scheduler()
-        stack.enter_context(claim(folder))
-        plan_for(folder, values)  # another process may have come between
-        run_sweeps([sweep], resources, progress)
-        result = load_result(folder)
-        if out is not None:
-            write_report(folder, result)
-        return result
+        place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
+        sweep = Sweep(Path(place), values, resources, space, factories, refit)
+        check_refit(refit, sweep.sources)
+        with completed([sweep], resources, "fits", shown=progress, patience=PATIENCE):
+            result = Result(*read_sweep(sweep.folder), sweep)
+            if out is not None:
+                write_report(sweep.folder, result)
+    return result

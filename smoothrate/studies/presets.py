@@ -1,48 +1,79 @@
 """Named studies. A preset is one sweep, or several parts that each get a folder."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-Values = dict[str, Any]
+from smoothrate.experiments.constants import Values
+from smoothrate.experiments.settings import Settings
+from smoothrate.reports.comparison import Extras, Parts
+from smoothrate.reports.ladder import RUNGS, ladder_extras
+from smoothrate.reports.piecewise import piecewise_extras
+from smoothrate.reports.preset_figures import dimension_extras, smoothness_extras
 
-QUICK: Values = {"sizes": (256, 1024, 4096), "repeats": 5}
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    parts: dict[str, Values]  # each sweep's settings, by its folder's name; a lone one is under ""
+    fixed: tuple[str, ...] = ()  # what it varies, or holds to make its point: no flag may set it
+    question: str = ""  # the opening of the page that compares its parts
+    extras: Callable[[Parts], Extras] | None = None  # that page's figures and further tables
 
 
-def _smoothness() -> dict[str, Values]:
-    """Six spaces in which every coordinate matters. Slopes scatter more as a† grows."""
-    spaces = {
-        "0.5": ((0.5, 1.0, 1.5), (1.2, 1.5, 2.0), 90),
-        "1": ((1.0, 1.5, 2.0), (2.5, 3.0, 3.75), 300),
-        "2": ((2.0, 2.5, 3.0), (5.0, 6.0, 7.5), 750),
+_FIVE_SIZES = (256, 1024, 4096, 16384, 65536)
+
+
+def _smoothness() -> Preset:
+    spaces = {  # slopes scatter more as a† grows
+        "0.5": ((0.5, 1.0, 1.5), (1.2, 1.5, 2.0), 90, 20),
+        "1": ((1.0, 1.5, 2.0), (2.5, 3.0, 3.75), 300, 30),
+        "2": ((2.0, 2.5, 3.0), (5.0, 6.0, 7.5), 750, 60),
     }
-    return {
-        f"{kind}-{a_dagger}": {"space": kind, "a": a, "repeats": repeats}
-        for a_dagger, (*lists, repeats) in spaces.items()
-        for kind, a in zip(("mixed", "anisotropic"), lists, strict=True)
-    }
+    return Preset(
+        parts={
+            f"{kind}-{a_dagger}": {
+                "space": kind,
+                "a": a,
+                "repeats": repeats,
+                "costly_repeats": costly,
+            }
+            for a_dagger, (*lists, repeats, costly) in spaces.items()
+            for kind, a in zip(("mixed", "anisotropic"), lists, strict=True)
+        },
+        fixed=("space", "a"),
+        question="Does the exponent follow the smoothness? Here every coordinate matters.",
+        extras=smoothness_extras,
+    )
 
 
-def _dimension() -> dict[str, Values]:
-    """The rule a = 1 + 1.5(c·k − 1), on ever more coordinates and then with more outputs."""
-    sizes = (256, 1024, 4096, 16384, 65536)
-    rivals = ("transformer", "ridge", "mlp", "knn")
-
+def _dimension() -> Preset:
     def part(radius: int, channels: int, outputs: int = 1) -> Values:
+        rivals = ("mlp", "knn") if outputs == 1 else ()
         shape = {"radius": radius, "channels": channels, "outputs": outputs}
-        estimators = rivals if outputs == 1 else rivals[:2]
-        common = {"a": (1.0,), "permute_channels": True, "sizes": sizes, "repeats": 40}
-        return common | shape | {"estimators": estimators}
+        common = {"a": (1.0,), "permute_channels": True, "sizes": _FIVE_SIZES, "repeats": 40}
+        return (
+            common | shape | {"estimators": (*Settings.estimators, *rivals), "costly_repeats": 12}
+        )
 
-    return {
-        "coordinates-3": part(1, 1),
-        "coordinates-25": part(2, 5),
-        "outputs-4": part(2, 5, outputs=4),
-        "outputs-16": part(2, 5, outputs=16),
-        "coordinates-108": part(4, 12),
-        "coordinates-510": part(8, 30),
-    }
+    return Preset(
+        parts={
+            "coordinates-3": part(1, 1),
+            "coordinates-25": part(2, 5),
+            "outputs-4": part(2, 5, outputs=4),
+            "outputs-16": part(2, 5, outputs=16),
+            "coordinates-108": part(4, 12),
+            "coordinates-510": part(8, 30),
+        },
+        fixed=("space", "a", "radius", "channels", "outputs"),
+        question=(
+            "Does the exponent ignore the dimension? Smoothness is 1 + 1.5(c·k − 1) on channel c "
+            "at place k, and channels are shuffled in each repeat. Only the few roughest "
+            "coordinates, about eight at the largest n, enter the target; the rest are distractors."
+        ),
+        extras=dimension_extras,
+    )
 
 
-def _piecewise() -> dict[str, Values]:
+def _piecewise() -> Preset:
     """Ranks 1 and 2 carry most of the target. Each rival has its own tuned constants."""
     sizes = (512, 2048, 8192, 32768)
     common = {"piecewise": True, "a": (1.0, 1.5), "sizes": sizes, "tolerance": 0.08}
@@ -57,14 +88,47 @@ def _piecewise() -> dict[str, Values]:
         f"{name}-65": {"radius": 32, "repeats": 3, "estimators": (name,), "rule": rule}
         for name, rule in tuned.items()
     }
-    return {name: common | part for name, part in (windows | drawn | rivals).items()}
+    return Preset(
+        parts={name: common | part for name, part in (windows | drawn | rivals).items()},
+        fixed=("radius", "importance"),
+        question=(
+            "Does attention keep the rate when the tokens that matter move with the input? No "
+            "estimator but ridge is told the importance or the order."
+        ),
+        extras=piecewise_extras,
+    )
 
 
-PARTS = {"smoothness": _smoothness(), "dimension": _dimension(), "piecewise": _piecewise()}
-PRESETS = ("default", "quick", *PARTS, "approximation")
-# What a preset varies, or holds fixed to make its point, cannot be set by a flag.
-FIXED = {
-    "smoothness": ("space", "a"),
-    "dimension": ("space", "a", "radius", "channels", "outputs"),
-    "piecewise": ("radius", "importance"),
+def _ladder() -> Preset:
+    rungs = ("transformer-trained", "transformer", "ridge", "transformer-stock", "splines")
+    fixed_penalty: Values = {"adapt_penalty": False}
+    weight_decay = fixed_penalty | {"spectrum_power": 1.0, "flat_modes": 0.0}
+    ablations = {
+        "adam": weight_decay | {"precondition": False},
+        "eigenbasis": weight_decay,
+        "spectrum": fixed_penalty,
+    }
+    common = {"sizes": _FIVE_SIZES, "repeats": 10}
+    steps = {
+        name: common | {"estimators": rungs[:1], "options": {"transformer-trained": options}}
+        for name, options in ablations.items()
+    }
+    return Preset(
+        parts={RUNGS: common | {"estimators": rungs}} | steps,
+        fixed=("estimators", "piecewise"),
+        question=(
+            "How near the floor does each estimator come, and what is it told? The other sweeps "
+            "take parts out of transformer-trained. All see the same draws."
+        ),
+        extras=ladder_extras,
+    )
+
+
+PRESETS = {
+    "default": Preset(parts={"": {}}),
+    "quick": Preset(parts={"": {"sizes": (256, 1024, 4096), "repeats": 5}}),
+    "ladder": _ladder(),
+    "smoothness": _smoothness(),
+    "dimension": _dimension(),
+    "piecewise": _piecewise(),
 }

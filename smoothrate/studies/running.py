@@ -1,147 +1,168 @@
-"""What the command runs: one sweep, or a preset's sweeps and the page that compares them."""
+"""What the command runs: a sweep, a preset's sweeps, or the approximation experiment."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError, check_choice
-from smoothrate._runkit.folder import CONFIG, REPORT, RESULT, claim, read_config, stored_config
+from smoothrate._runkit.dry_run import Forecast, describe
+from smoothrate._runkit.folder import CONFIG, read_config, stored_config
 from smoothrate._runkit.jobs import Resources
-from smoothrate._runkit.presentation import save_figure, table, write_csv
-from smoothrate._runkit.storage import write_atomic, write_json
-from smoothrate.experiments.plan import Plan, plan_for
-from smoothrate.experiments.results import Result, load_result, result_json
+from smoothrate._runkit.probing import Prober, probing
+from smoothrate._runkit.resumable import Job, JobFolder, completed
+from smoothrate.experiments import approximation
+from smoothrate.experiments.constants import Values
+from smoothrate.experiments.cost import forecast
+from smoothrate.experiments.results import Curves, read_sweep
 from smoothrate.experiments.settings import KIND
-from smoothrate.experiments.sweep import Sweep, run_sweeps
-from smoothrate.reports.figures import dimension_figure, smoothness_figure
-from smoothrate.reports.piecewise import attention_figure, piecewise_figure, rival_table
-from smoothrate.reports.sweep import (
-    CURVE_COLUMNS,
-    curve_cells,
-    failure_lines,
-    provenance,
-    summary,
-    write_report,
-)
-from smoothrate.studies.presets import FIXED, PARTS, PRESETS, QUICK, Values
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
+from smoothrate.reports import approximation as approximation_report
+from smoothrate.reports.comparison import write_comparison
+from smoothrate.reports.sweep import summary, write_report
+from smoothrate.studies.presets import PRESETS
 
-_FIGURES = {
-    "smoothness": smoothness_figure,
-    "dimension": dimension_figure,
-    "piecewise": piecewise_figure,
-}
-_EXPLANATIONS = {
-    "smoothness": "Does the exponent follow the smoothness? Here every coordinate matters.",
-    "dimension": (
-        "Does the exponent ignore the dimension? Smoothness is 1 + 1.5(c·k − 1) on channel c at "
-        "place k, and channels are shuffled in each repeat. Only the few roughest coordinates, "
-        "about eight at the largest n, enter the target; the rest are distractors."
-    ),
-    "piecewise": (
-        "Does attention keep the rate when the tokens that matter move with the input? No "
-        "estimator but ridge is told the importance or the order."
-    ),
-}
+_REPORT_SECONDS = 2.5  # of each folder
+_KEPT_BY_A_PART = ("rule", "options", "estimators", "costly_repeats")
 
 
-@dataclass(frozen=True)
-class Study:
-    """`parts` holds each sweep's settings by its folder's name; a lone sweep is under ""."""
+class Study(ABC):
+    """Folders of jobs, and the report that sums them up."""
 
-    folder: Path
-    preset: str | None  # set if there are several parts
-    parts: dict[str, Values]
+    noun: str
+    folders: Sequence[JobFolder]
 
-    def plans(self) -> dict[str, Plan]:
-        """Checked against what the folder holds. Nothing is written."""
+    @abstractmethod
+    def forecasts(self, prober: Prober) -> list[Forecast]: ...
+
+    @abstractmethod
+    def write_report(self) -> str:
+        """Returns the closing table."""
+
+    def run(self, resources: Resources) -> str:
+        with completed(self.folders, resources, self.noun, patience=PATIENCE):
+            return self.write_report()
+
+    def dry_run(self, resources: Resources) -> str:
+        for folder in self.folders:
+            folder.checked_config()
+        with probing(resources) as prober:
+            forecasts = self.forecasts(prober)
+        workers = 1 if resources.scheduler else resources.local_workers
+        # This process has loaded as much as a worker has.
+        overhead = 1.5 * prober.overhead + _REPORT_SECONDS * len(self.folders)
+        return describe(forecasts, workers, overhead)
+
+
+class _ApproximationStudy(Study):
+    noun = "networks"
+
+    def __init__(self, experiment: approximation.Approximation) -> None:
+        self.experiment, self.folders = experiment, [experiment]
+
+    def forecasts(self, prober: Prober) -> list[Forecast]:
+        return [self.experiment.forecast(prober)]
+
+    def write_report(self) -> str:
+        experiment = self.experiment
+        return approximation_report.write_report(
+            experiment.folder, experiment.plan, experiment.records()
+        )
+
+
+class _PresetFolder(JobFolder):
+    """The folder above a preset's sweeps. It has no jobs of its own."""
+
+    def __init__(self, folder: Path, preset: str, sweeps: dict[str, Sweep]) -> None:
+        self.folder, self.preset, self._sweeps = folder, preset, sweeps
+
+    def checked_config(self) -> Values:
         stored = stored_config(self.folder, KIND)
-        if self.preset and stored is not None and stored.get("preset") != self.preset:
+        if stored is not None and stored.get("preset") != self.preset:
             held = f"the preset {stored['preset']}" if "preset" in stored else "a single sweep"
             raise InputError(f"{self.folder} holds {held}, not {self.preset}; give another --out")
-        return {name: plan_for(self.folder / name, values) for name, values in self.parts.items()}
+        parts = {name: sweep.plan.to_config() for name, sweep in self._sweeps.items()}
+        for config in parts.values():
+            del config["kind"]
+        return {"kind": KIND, "preset": self.preset, "parts": parts}
+
+    def job_count(self) -> int:
+        return 0
+
+    def prepare_jobs(self) -> list[Job]:
+        return []
 
 
-def compose(folder: Path, preset: str | None, config: Path | None, flags: Values) -> Study:
-    """Flags on top of a preset or a config file."""
-    if config is None:
-        check_choice("preset", preset := preset or "default", PRESETS)
-        named = PARTS.get(preset) or {"": QUICK if preset == "quick" else {}}
-        # A release may retune a preset's constants; a part that has begun keeps its own.
-        parts = {
-            name: values | {"rule": {}} if (folder / name / CONFIG).exists() else values
-            for name, values in named.items()
-        }
-    elif "parts" in (stored := read_config(config, KIND)):
-        check_choice("the config's preset", preset := stored.get("preset"), PARTS)
-        parts = stored["parts"]
-        if not isinstance(parts, dict) or not all(
-            name.replace("-", "").replace(".", "").isalnum() and isinstance(values, dict)
-            for name, values in parts.items()
-        ):
-            raise InputError(f"the parts of {config} are damaged; restore the file")
-    else:
-        parts = {"": stored}
-    for name in flags.keys() & FIXED.get(preset or "", ()):
-        raise InputError(f"the preset {preset} sets --{name} itself; drop one of them")
-    merged = {name: values | flags for name, values in parts.items()}
-    return Study(folder, preset if preset in PARTS else None, merged)
+class _SweepStudy(Study):
+    noun = "fits"
+
+    def __init__(self, folder: Path, preset: str, sweeps: dict[str, Sweep]) -> None:
+        self.sweeps = sweeps
+        self.above = None if "" in sweeps else _PresetFolder(folder, preset, sweeps)
+        self.folders = [*([self.above] if self.above else []), *sweeps.values()]
+
+    def forecasts(self, prober: Prober) -> list[Forecast]:
+        return [
+            forecast(sweep, prober, f"sweep {name}" if name else "")
+            for name, sweep in self.sweeps.items()
+        ]
+
+    def write_report(self) -> str:
+        parts = {name: Curves(*read_sweep(sweep.folder)) for name, sweep in self.sweeps.items()}
+        for name, curves in parts.items():
+            write_report(self.sweeps[name].folder, curves)
+        if self.above is None:
+            return summary(parts[""])
+        preset = PRESETS[self.above.preset]
+        extras = preset.extras(parts) if preset.extras else None
+        return write_comparison(
+            self.above.folder, self.above.preset, preset.question, parts, extras
+        )
 
 
-def run_study(study: Study, sweeps: dict[str, Sweep], resources: Resources) -> str:
-    """Fit what is missing, write the reports, and return the closing table."""
-    resources.check_scheduler()
-    with ExitStack() as stack:
-        stack.enter_context(claim(study.folder))
-        study.plans()  # another process may have come between
-        if study.preset:
-            configs = {name: sweep.plan.to_config() for name, sweep in sweeps.items()}
-            parts = {
-                name: {k: v for k, v in c.items() if k != "kind"} for name, c in configs.items()
-            }
-            write_json(
-                study.folder / CONFIG, {"kind": KIND, "preset": study.preset, "parts": parts}
-            )
-            for sweep in sweeps.values():
-                stack.enter_context(claim(sweep.folder))
-            if any(sweep.pending() for sweep in sweeps.values()):
-                (study.folder / RESULT).unlink(missing_ok=True)
-        run_sweeps(list(sweeps.values()), resources, shown=True)
-        results = {name: load_result(sweep.folder) for name, sweep in sweeps.items()}
-        for name, result in results.items():
-            write_report(sweeps[name].folder, result)
-        if study.preset:
-            return _write_comparison(study.folder, study.preset, results)
-        return summary(results[""])
+def _stored_parts(path: Path, config: Values) -> dict[str, Values]:
+    if "parts" not in config:
+        return {"": config}
+    parts = config["parts"]
+    if not isinstance(parts, dict) or not all(
+        name.replace("-", "").replace(".", "").isalnum() and isinstance(values, dict)
+        for name, values in parts.items()
+    ):
+        raise InputError(f"the parts of {path} are damaged; restore the file")
+    return parts
 
 
-def _write_comparison(folder: Path, preset: str, results: dict[str, Result]) -> str:
-    curves = [(part, r, name, curve) for part, r in results.items() for name, curve in r.items()]
-    rows = [
-        [part, r._plan.settings.repeats, f"{r.theory_exponent:.3f}", name, *curve_cells(curve)]
-        for part, r, name, curve in curves
-    ]
-    closing = table(["sweep", "repeats", "theory", "estimator", *CURVE_COLUMNS], rows)
-    failures = [line for p, _, name, c in curves for line in failure_lines(f"{p}, {name}", c)]
-    closing += "\n" * bool(failures) + "".join(f"\n- {line}" for line in failures)
-    figures = [f"![exponents]({preset}.png)"]
-    if preset == "piecewise":
-        closing = f"{closing}\n\n{rival_table(results)}".rstrip()
-        if attention := attention_figure(list(results.values())):
-            save_figure(attention, folder / "attention")
-            figures.append("![attention against rank](attention.png)")
-    write_csv(
-        folder / "exponents.csv",
-        ["sweep", "estimator", "theory", "exponent", "low", "high", "verdict"],
-        (
-            [part, name, r.theory_exponent, c.exponent, *(c.interval or (None, None)), c.verdict]
-            for part, r, name, c in curves
-        ),
-    )
-    save_figure(_FIGURES[preset](results), folder / preset)
-    links = ", ".join(f"[{part}]({part}/{REPORT})" for part in results)
-    page = [f"# Preset {preset}", _EXPLANATIONS[preset], *figures, closing]
-    write_atomic(folder / REPORT, "\n\n".join([*page, f"Each sweep has a report: {links}."]) + "\n")
-    records = (record for result in results.values() for record in result._records.values())
-    parts = {part: result_json(result) for part, result in results.items()}
-    write_json(folder / RESULT, {"preset": preset, "parts": parts} | provenance(folder, records))
-    return closing
+def _preset_parts(folder: Path, preset: str) -> dict[str, Values]:
+    """A release may retune a preset or add estimators. A part that has begun keeps its own."""
+    return {
+        name: {key: value for key, value in values.items() if key not in _KEPT_BY_A_PART}
+        if (folder / name / CONFIG).exists()
+        else values
+        for name, values in PRESETS[preset].parts.items()
+    }
+
+
+def open_study(
+    folder: Path,
+    preset: str | None,
+    config_path: Path | None,
+    flags: Values,
+    resources: Resources,
+    refit: Collection[str],
+) -> Study:
+    """`flags` on top of a preset or a config file. Nothing is written."""
+    config = read_config(config_path, KIND) if config_path else {}
+    preset = config.get("preset", preset or "default")
+    check_choice("preset", preset, [*PRESETS, approximation.PRESET])
+    if preset == approximation.PRESET:
+        if refit:
+            raise InputError(f"the preset {preset} has no --refit; drop it")
+        return _ApproximationStudy(approximation.Approximation(folder, config, flags))
+    if fixed := [name for name in PRESETS[preset].fixed if name in flags]:
+        raise InputError(f"the preset {preset} sets --{fixed[0]} itself; drop one of them")
+    parts = _stored_parts(config_path, config) if config_path else _preset_parts(folder, preset)
+    sweeps = {
+        name: Sweep(folder / name, values | flags, resources, refit=refit)
+        for name, values in parts.items()
+    }
+    check_refit(refit, {name: None for sweep in sweeps.values() for name in sweep.sources})
+    return _SweepStudy(folder, preset, sweeps)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from smoothrate.estimators.baselines.options import NeighbourOptions
 from smoothrate.estimators.task import Task, windows
 from smoothrate.functions.spaces import Floats
 
-_MOST_NEIGHBOURS, _MOST_HELD_OUT = 512, 1024
 _DISTANCES_AT_ONCE = 2**22
 
 
@@ -20,8 +20,8 @@ def _running_means(points: Tensor, labels: Tensor, queries: Tensor, most: int) -
 
 
 class NearestNeighbours:
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, options: NeighbourOptions) -> None:
+        self.task, self.options = task, options
 
     def _tensor(self, array: Floats) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.task.device)
@@ -31,8 +31,11 @@ class NearestNeighbours:
 
     def fit(self, x: Floats, y: Floats) -> None:
         points, labels = self._kept = self._points(x), self._tensor(y.ravel())
-        held = max(1, min(len(x) // 8, _MOST_HELD_OUT // y.shape[1])) * y.shape[1]
-        most = min(_MOST_NEIGHBOURS, len(points) - held)
+        held = (
+            max(1, min(len(x) // self.options.held_out, self.options.max_held_out // y.shape[1]))
+            * y.shape[1]
+        )
+        most = min(self.options.max_neighbours, len(points) - held)
         means = _running_means(points[held:], labels[held:], points[:held], most)
         self.k = int((means - labels[:held, None]).square().mean(0).argmin()) + 1
         self.details = {"neighbours": self.k}

@@ -73,7 +73,7 @@ def head_evidence(
     )
 
 
-def worthy(evidence: Floats, taken: list[int]) -> NDArray[np.intp]:
+def new_heads(evidence: Floats, taken: list[int]) -> NDArray[np.intp]:
     """New coordinates for heads, the likeliest first; at least one if there is no head yet."""
     order = np.argsort(-evidence, kind="stable")
     passing = evidence[order] > np.log(len(evidence) / 3)

@@ -12,16 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.spline import matern_modes
 from smoothrate.estimators.task import Diverged, Task
 from smoothrate.functions.spaces import Floats
 
 KNOTS = 33
-_MODES, _BINS = 8, 256
-_SOFT_HEADS = 3
-_FIRST_SHARPNESS = 15.0
+_BINS = 256
 _SCREENED_SEQUENCES, _SCREENED_VALUES = 2048, 2**24
-_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,9 @@ class Scores:
         ) + np.zeros((len(x), count))
 
 
-def _features(task: Task, at: Floats) -> Floats:
+def _features(a_dagger: float, options: SearchOptions, at: Floats) -> Floats:
     """(points, 1 + modes): a line, then the leading modes of the smoothness prior."""
-    modes = matern_modes(max(task.a_dagger, 1.0), task._rule.length_scale, _MODES, KNOTS)
+    modes = matern_modes(max(a_dagger, 1.0), options.length_scale, options.score_modes, KNOTS)
     grid = np.linspace(0, 1, KNOTS)
     return np.column_stack([at - 0.5, *(np.interp(at, grid, mode) for mode in modes.T)])
 
@@ -53,12 +51,14 @@ def _peeled(scores: Tensor, heads: int) -> Tensor:
     return torch.stack(weights, dim=1)
 
 
-def _best_start(tokens: Tensor, y: Tensor, variance: float) -> tuple[int, float, Tensor]:
+def _best_start(
+    tokens: Tensor, y: Tensor, variance: float, sharpness: float
+) -> tuple[int, float, Tensor]:
     """The channel and sign whose one head fits best, and that fit's coefficients.
 
     `tokens` is (n, window, channels, features).
     """
-    lines = _FIRST_SHARPNESS * tokens[..., 0].mT
+    lines = sharpness * tokens[..., 0].mT
     pooled = (torch.cat([lines, -lines], dim=1).softmax(-1) @ tokens.flatten(2)).transpose(0, 1)
     pooled = (pooled - pooled.mean(1, keepdim=True)).double()
     gram = pooled.mT @ pooled / variance + torch.eye(pooled.shape[2], device=y.device)
@@ -69,15 +69,20 @@ def _best_start(tokens: Tensor, y: Tensor, variance: float) -> tuple[int, float,
     return channel, -1.0 if falling else 1.0, solutions[best].float()
 
 
-def fit_scores(task: Task, x: Floats, y: Floats) -> Scores:
+def fit_scores(task: Task, options: SearchOptions, x: Floats, y: Floats) -> Scores:
     """x is (n, outputs + 2·radius, channels); batches are drawn from all its windows."""
-    rule, device, rng = task._rule, task.device, np.random.default_rng(task.seed)
-    span, window = 2 * task.reach + 1, task._ranked_window
-    table = torch.tensor(_features(task, (np.arange(_BINS) + 0.5) / _BINS)).float().to(device)
+    a_dagger, noise = task.required_theory()
+    device, rng = task.device, np.random.default_rng(task.seed)
+    span, window = 2 * task.reach + 1, task.ranked_window
+    table = (
+        torch.tensor(_features(a_dagger, options, (np.arange(_BINS) + 0.5) / _BINS))
+        .float()
+        .to(device)
+    )
     bins = torch.tensor((x * _BINS).clip(0, _BINS - 1).astype(np.uint8), device=device)
     windows = bins.unfold(1, 2 * task.radius + 1, 1).transpose(2, 3)
     labels = torch.tensor(y - y.mean(), dtype=torch.float32, device=device)
-    variance = max(task.noise**2, 0.1 * float(y.var()))
+    variance = max(noise**2, 0.1 * float(y.var()))
     inner = slice(task.reach, task.reach + window)
 
     def fetch(rows: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -86,33 +91,35 @@ def fit_scores(task: Task, x: Floats, y: Floats) -> Scores:
 
     affordable = _SCREENED_VALUES // ((window + 2 * task.channels) * task.channels * table.shape[1])
     tokens, wanted = fetch(np.arange(min(y.size, _SCREENED_SEQUENCES, max(64, affordable))))
-    channel, sign, first = _best_start(tokens[:, inner], wanted, variance)
+    channel, sign, first = _best_start(tokens[:, inner], wanted, variance, options.score_sharpness)
 
     start = torch.zeros(span, task.channels, table.shape[1], device=device)
     start[task.reach, channel, 0] = sign
     change = torch.zeros_like(start, requires_grad=True)
-    readout = torch.zeros(_SOFT_HEADS, len(first), device=device)
+    readout = torch.zeros(options.score_heads, len(first), device=device)
     readout[0] = first
     readout.requires_grad_()
     sharpness, constant = torch.zeros(2, device=device).unbind()
     others = [readout, sharpness.requires_grad_(), constant.requires_grad_()]
     adam = torch.optim.Adam([{"params": [change]}, {"params": others}], fused=True)
-    steps = rule.score_step_count(task._information)
+    steps = options.score_step_count(task.information)
     for step in range(steps):
-        tokens, wanted = fetch(rng.integers(y.size, size=_BATCH))
+        tokens, wanted = fetch(rng.integers(y.size, size=options.score_batch))
         tokens = tokens.flatten(2)
         by_place = tokens @ (start + change).flatten(1).T
         scores = sum(by_place[:, place : place + window, place] for place in range(span))
-        weights = _peeled(_FIRST_SHARPNESS * sharpness.exp() * scores, _SOFT_HEADS)
+        weights = _peeled(options.score_sharpness * sharpness.exp() * scores, options.score_heads)
         fitted = ((weights @ tokens[:, inner]) * readout).sum((1, 2)) + constant
         groups = (change.square().sum(2) + 1e-8).sqrt().sum()
-        prior = rule.score_penalty * groups + readout.square().sum() / 2
+        prior = options.score_penalty * groups + readout.square().sum() / 2
         adam.zero_grad()
         ((fitted - wanted).square().mean() / (2 * variance) + prior / y.size).backward()
-        for group, rate in zip(adam.param_groups, (rule.score_rate, 0.03), strict=True):
+        for group, rate in zip(
+            adam.param_groups, (options.score_lr, options.score_readout_lr), strict=True
+        ):
             group["lr"] = rate * min((step + 1) / 20, 1 - step / steps)
         adam.step()
     weights_found = (start + change).detach().double().cpu().numpy()
     if not np.isfinite(weights_found).all():
         raise Diverged("the attention scores were not finite")
-    return Scores(weights_found @ _features(task, np.linspace(0, 1, KNOTS)).T)
+    return Scores(weights_found @ _features(a_dagger, options, np.linspace(0, 1, KNOTS)).T)

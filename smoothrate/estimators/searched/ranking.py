@@ -17,6 +17,7 @@ from torch import Tensor
 
 from smoothrate.estimators.loop import predict_in_pieces
 from smoothrate.estimators.searched.importance_fit import KNOTS, Scores, fit_scores
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.transformer import (
     MARGIN,
     SearchedTransformer,
@@ -28,7 +29,6 @@ from smoothrate.estimators.task import Task
 from smoothrate.functions.spaces import Floats
 from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer
 
-_RANKS = 11  # the search for heads sees this many best-scored tokens
 _SHARPNESS = 1e8
 
 
@@ -39,8 +39,8 @@ class RankingTransformer(Transformer):
     `Transformer.forward` gives the same outputs, whatever tokens surround that window.
     """
 
-    def _trace(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        first, *later = self._blocks()
+    def trace(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        first, *later = self.typed_blocks()
         windows = first(self.encode(x)).unfold(1, 2 * later[0].radius + 1, 1).mT
         centre, attention = windows[:, :, later[0].radius], []
         for block in later:
@@ -50,15 +50,15 @@ class RankingTransformer(Transformer):
         return centre[..., 0].clamp(-self.clip, self.clip), torch.stack(attention)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._trace(x)[0]
+        return self.trace(x)[0]
 
 
 class RankedTransformer:
-    def __init__(self, task: Task) -> None:
-        self.task, self._window = task, task._ranked_window
-        self._ranks = min(_RANKS, self._window)
+    def __init__(self, task: Task, options: SearchOptions) -> None:
+        self.task, self.options, self._window = task, options, task.ranked_window
+        self._ranks = min(options.ranks, self._window)
         flat = replace(task, n=task.n * task.outputs, outputs=1, radius=self._ranks // 2)
-        self._search = SearchedTransformer(flat)
+        self._search = SearchedTransformer(flat, options)
 
     def _best_tokens(self, x: Floats) -> Floats:
         """(n · outputs, ranks, channels)."""
@@ -69,7 +69,7 @@ class RankedTransformer:
 
     def fit(self, x: Floats, y: Floats) -> None:
         task = self.task
-        self.scores = fit_scores(task, x, y)
+        self.scores = fit_scores(task, self.options, x, y)
         self._search.train(self._best_tokens(x), y.reshape(-1, 1))
         self.model = _assemble(task, self.scores, self._search, float(np.abs(y).max()))
         self.model.constrain(task.max_weight, task.max_nonzeros)
@@ -82,9 +82,13 @@ class RankedTransformer:
         return values.reshape(len(x), -1).clip(-self.model.clip, self.model.clip)
 
     @torch.no_grad()
-    def _weights_on_windows(self, x: Floats) -> Floats:
+    def weights_on_windows(self, x: Floats) -> Floats:
         """(heads, n, outputs, 2V+1): the assembled network's weights on each window."""
-        return self.model._trace(torch.from_numpy(x))[1].numpy()
+        return self.model.trace(torch.from_numpy(x))[1].numpy()
+
+
+def transformer(task: Task, options: SearchOptions) -> RankedTransformer | SearchedTransformer:
+    return (RankedTransformer if task.piecewise else SearchedTransformer)(task, options)
 
 
 def _write_scoring(model: Transformer, block: Block, scores: Scores, stream: list[Tensor]) -> None:

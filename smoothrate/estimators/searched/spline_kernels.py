@@ -38,21 +38,21 @@ def _hidden(z: Singles, row: int, tables: Singles, bias: Singles, width: Lanes) 
 
 
 @inline
-def _activate(hidden: Any, bend: float32) -> tuple[Any, Any]:
-    """The mean of relu(hidden + u) over u in ±bend, and its derivative."""
-    upper, lower = hidden + bend, hidden - bend
+def _activate(hidden: Any, rounding: float32) -> tuple[Any, Any]:
+    """The mean of relu(hidden + u) over u in ±rounding, and its derivative."""
+    upper, lower = hidden + rounding, hidden - rounding
     upper, lower = upper * positive(upper), lower * positive(lower)
-    slope = (upper - lower) * (float32(0.5) / bend)
+    slope = (upper - lower) * (float32(0.5) / rounding)
     return slope * (upper + lower) * float32(0.5), slope
 
 
 @kernel
 def predict(
-    z: Singles, tables: Singles, bias: Singles, readout: Singles, bend: float32, width: Lanes
+    z: Singles, tables: Singles, bias: Singles, readout: Singles, rounding: float32, width: Lanes
 ) -> Floats:
     out = np.empty(len(z))
     for row in range(len(z)):
-        hidden, _ = _activate(_hidden(z, row, tables, bias, width), bend)
+        hidden, _ = _activate(_hidden(z, row, tables, bias, width), rounding)
         out[row] = total(hidden * load(readout, 0, width))
     return out
 
@@ -60,7 +60,7 @@ def predict(
 @inline
 def _gradient(
     weights: Singles, tables: Singles, z: Singles, y: Singles, gradient: Singles,
-    d_tables: Singles, bend: float32, width: Lanes,
+    d_tables: Singles, rounding: float32, width: Lanes,
 ) -> None:  # fmt: skip
     """Of half the mean squared error, for the tables and the last three rows of the weights."""
     bias, readout, constant = weights[-3], load(weights[-2], 0, width), weights[-1, 0]
@@ -72,7 +72,7 @@ def _gradient(
         for i in range(rows):
             store(block, i * len(width), _hidden(z, first + i, tables, bias, width))
         for i in range(rows):
-            hidden, slope = _activate(load(block, i * len(width), width), bend)
+            hidden, slope = _activate(load(block, i * len(width), width), rounding)
             error = (total(hidden * readout) + constant - y[first + i]) / float32(len(y))
             store(block, i * len(width), slope * readout * error)
             d_readout, d_constant = d_readout + hidden * error, d_constant + error
@@ -125,7 +125,7 @@ def _adam(
 @kernel
 def run_steps(
     state: Singles, memory: Singles, modes: Singles, z: Singles, y: Singles, batch: int,
-    bend: float32, width: Lanes, starts: NDArray[np.int64], slots: NDArray[np.int64],
+    rounding: float32, width: Lanes, starts: NDArray[np.int64], slots: NDArray[np.int64],
     rates: Floats, penalty: Singles, coupling: Singles, taken: int, blend: float,
 ) -> None:  # fmt: skip
     """`state` stacks the weights, their running average and Adam's two moments."""
@@ -142,7 +142,7 @@ def run_steps(
             if len(coupling):
                 np.dot(coupling, weights[own], penalised[own])
         rows = slice(start, start + batch)
-        _gradient(weights, tables, z[rows], y[rows], gradient, d_tables, bend, width)
+        _gradient(weights, tables, z[rows], y[rows], gradient, d_tables, rounding, width)
         for head in range(heads):
             np.dot(modes.T, d_tables[head], gradient[head * count : (head + 1) * count])
         if len(memory) > 2:

@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     z: Singles
     y: Singles
     batch: int
-    bend: np.float32
+    rounding: np.float32
 
 
 class Stage(NamedTuple):
@@ -54,8 +54,8 @@ class TorchSteps:
     """The same steps by autograd: the reference, and the path on a GPU."""
 
     def __init__(self, weights: Singles, problem: Problem, slots: int, device: str) -> None:
-        modes, z, y, self.batch, bend = problem
-        self.bend = float(bend)
+        modes, z, y, self.batch, rounding = problem
+        self.rounding = float(rounding)
         self.weights = torch.tensor(weights, device=device, requires_grad=True)
         self.average = self.weights.detach().clone()
         self.modes, self.y, self.memory = (
@@ -73,8 +73,8 @@ class TorchSteps:
         tables = (self.modes @ by_mode.unflatten(0, (-1, self.modes.shape[1]))).flatten(0, 1)
         corners = tables.index_select(0, self.knots[rows].flatten()).unflatten(0, (self.batch, -1))
         summed = (self.shares[rows, :, None] * corners).sum(1) + bias
-        upper, lower = (summed + self.bend).relu(), (summed - self.bend).relu()
-        hidden = (upper.square() - lower.square()) / (4 * self.bend)
+        upper, lower = (summed + self.rounding).relu(), (summed - self.rounding).relu()
+        hidden = (upper.square() - lower.square()) / (4 * self.rounding)
         return (hidden @ readout[0] + constant[0, 0] - self.y[rows]).square().mean() / 2
 
     def _steadied(self, gradient: torch.Tensor, slot: int) -> torch.Tensor:

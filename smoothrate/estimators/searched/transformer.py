@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from smoothrate.estimators.loop import predict_in_pieces
-from smoothrate.estimators.searched.head_search import head_evidence, worthy
+from smoothrate.estimators.searched.head_search import head_evidence, new_heads
+from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.spline import (
     Schedule,
     SplineNetwork,
@@ -25,25 +26,26 @@ from smoothrate.estimators.task import Task
 from smoothrate.functions.spaces import Floats
 from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer
 
-_ROUNDS = 4
-_PILOT_SHARE = 4  # a fit that only guides the search takes this many times fewer steps
 MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
 
 
 class SearchedTransformer:
     """`eager` trains by autograd on the CPU too, as the reference for the fused kernel."""
 
-    def __init__(self, task: Task, eager: bool = False) -> None:
-        self.task = task
+    def __init__(self, task: Task, options: SearchOptions, eager: bool = False) -> None:
+        self.task, self.options = task, options
+        self._a_dagger, self._noise = task.required_theory()
         self._torch_device = task.device if eager or task.device != "cpu" else None
-        self._maturity = task._rule.maturity(task._information, task.a_dagger)
-        # This many ReLUs make one rounded unit, to within bend/(2·bundle²).
-        self.bundle = 16 if self._maturity > 0.6 and task.max_nonzeros is None else 8
+        self._precision = self.options.precision(task.information, self._a_dagger)
+        # This many ReLUs make one rounded unit, to within rounding/(2·bundle²).
+        self.bundle = (
+            16 if self._precision > options.fine_units_from and task.max_nonzeros is None else 8
+        )
 
     def _schedule(self, heads: int) -> Schedule:
-        task, rule = self.task, self.task._rule
-        count = rule.mode_count(task._information, task.a_dagger)
-        knots, width = max(2 * count + 1, 4 * self.bundle + 1), rule.width
+        task, options = self.task, self.options
+        count = options.mode_count(task.information, self._a_dagger)
+        knots, width = max(2 * count + 1, 4 * self.bundle + 1), options.width
         while (heads * knots + 2) * (self.bundle * width + 2) > (task.max_nonzeros or np.inf):
             if width > 4 and 2 * width > knots:
                 width //= 2
@@ -51,25 +53,29 @@ class SearchedTransformer:
                 knots -= 1
             else:
                 break
-        soft, late = rule.softening(task.a_dagger), self._maturity
+        soft, late = options.softening(self._a_dagger), self._precision
         hard = late * max(0, 2 - soft)  # softening goes the same way, and takes its place
-        roughest = task._roughest or task.a_dagger
-        prior = rule.prior(task.a_dagger, roughest)
-        pooling = rule.pooling if roughest >= rule.pooled_from else 0.0
-        split = 2 if pooling else 1  # shapes settle slowly: more steps, of the same cost in all
-        band_power = 0.0 if pooling else rule.band_power * rule.late_band_power**hard
+        roughest = task.roughest or self._a_dagger
+        prior = options.prior(self._a_dagger, roughest)
+        pooling = options.pooling if roughest >= options.pooled_from else 0.0
+        split = options.pooled_split if pooling else 1
+        band_power = 0.0 if pooling else options.band_power * options.late_band_power**hard
         return Schedule(
             modes=matern_modes(*prior, min(count, knots - 1), knots),
             width=width,
-            steps=rule.step_count(task._information) * split,
-            batch=max(1, rule.batch_size(task.n * task.outputs) // split),
-            rate=rule.rate * rule.late_rate**late,
-            bend=rule.bend * soft**0.75 * rule.late_bend**hard,
-            head_power=rule.head_power * rule.late_head_power**hard,
+            steps=options.step_count(task.information) * split,
+            batch=max(1, options.batch_size(task.n * task.outputs) // split),
+            lr=options.lr * options.late_lr**late,
+            rounding=options.rounding
+            * soft**options.soft_rounding_power
+            * options.late_rounding**hard,
+            head_power=options.head_power * options.late_head_power**hard,
             band_power=band_power,
             pooling=pooling,
-            remember=rule.remember_gradients,
-            penalty=rule.weight_penalty(task._information) / soft**0.5 * rule.late_penalty**hard,
+            options=options,
+            penalty=options.weight_penalty(task.information)
+            / soft**options.soft_penalty_power
+            * options.late_penalty**hard,
         )
 
     def fetch(self, x: Floats, heads: list[int]) -> Singles:
@@ -82,20 +88,20 @@ class SearchedTransformer:
     def _train(self, z: Singles, y: Floats, pilot: bool) -> SplineNetwork:
         schedule = self._schedule(z.shape[1])
         if pilot:
-            schedule = replace(schedule, steps=schedule.steps // _PILOT_SHARE)
+            schedule = replace(schedule, steps=schedule.steps // self.options.pilot_speedup)
         labels = y.ravel().astype(np.float32)
         return train_spline(z, labels, schedule, self.task.seed, self._torch_device)
 
     def train(self, x: Floats, y: Floats) -> None:
         """Find `heads`, as coordinates in the order (offset, channel), and the `spline` on them."""
         task, x = self.task, np.ascontiguousarray(x)
-        most = min(task._rule.max_heads, task.channels * (2 * task.radius + 1))
+        most = min(self.options.max_heads, task.channels * (2 * task.radius + 1))
         heads: list[int] = []
-        for _ in range(_ROUNDS):
+        for _ in range(self.options.search_rounds):
             z = self.fetch(x, heads)
             residual = y - self._train(z, y, pilot=True)(z).reshape(y.shape) if heads else y
-            prior = (task.noise, task.a_dagger, task._rule.length_scale)
-            found = worthy(head_evidence(x, residual, z, *prior), heads)
+            prior = (self._noise, self._a_dagger, self.options.length_scale)
+            found = new_heads(head_evidence(x, residual, z, *prior), heads)
             heads = [*heads, *found.tolist()][:most]
             if not len(found) or len(heads) == most:
                 break
@@ -148,7 +154,7 @@ def write_feed(block: Block, slots: Tensor, fitted: SearchedTransformer) -> None
     spline, bundle = fitted.spline, fitted.bundle
     hinges, mixing, readout = block.linears()
     tables = torch.from_numpy(spline.tables).double()
-    shifts = spline.bend * ((2 * torch.arange(bundle).double() + 1) / bundle - 1)
+    shifts = spline.rounding * ((2 * torch.arange(bundle).double() + 1) / bundle - 1)
     mixing.weight.copy_(write_hinges(hinges, slots, tables).repeat(bundle, 1))
     mixing.bias.copy_(
         (torch.from_numpy(spline.bias) + tables[:, 0].sum(0) + shifts[:, None]).ravel()

@@ -1,0 +1,58 @@
+"""The coordinates in which the second layer is optimised and penalised.
+
+ReLUs on one number are nearly collinear: the eigenvalues of their covariance fall like the fourth
+power of the rank, and Adam on the raw weights crawls. So, as in SOAP (Vyas et al., 2024), Adam runs
+in the eigenbasis of that covariance. It is measured on the sample, from the units as they have been
+learned so far, and is renewed as they move.
+
+Each eigenvector is scaled to its prior standard deviation, so that one L2 penalty fits them all.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from smoothrate.estimators.trained.kernels import Singles
+from smoothrate.estimators.trained.options import TrainedOptions
+from smoothrate.functions.spaces import Floats
+
+_POINTS_PER_UNIT = 4
+_SMALLEST = 1e-9  # of the largest eigenvalue
+
+
+@dataclass(frozen=True)
+class Eigenbasis:
+    to_weights: Singles  # (heads, units, units): coefficients to the second layer's weights
+    from_weights: Singles
+    means: Singles  # (heads, units): each eigenvector's mean activation, which the biases cancel
+    variances: Floats  # (heads, units): the variance of its activation, at a coefficient of 1
+
+
+def first_layer(heads: Floats | Singles, gain: Singles, bias: Singles) -> Floats:
+    """(heads, rows, units), from the heads' outputs (rows, heads)."""
+    return np.maximum(heads.T[:, :, None] * gain[:, None] + bias[:, None], 0)
+
+
+def eigenbasis(heads: Singles, gain: Singles, bias: Singles, options: TrainedOptions) -> Eigenbasis:
+    """`heads` (rows, heads) are their outputs on some of the sample."""
+    count = min(len(heads), _POINTS_PER_UNIT * gain.shape[1])
+    evenly = np.linspace(0, len(heads) - 1, count).round().astype(int)
+    activations = first_layer(np.sort(heads, axis=0)[evenly].astype(np.float64), gain, bias)
+    means = activations.mean(axis=1, keepdims=True)
+    centred = activations - means
+    values, vectors = np.linalg.eigh(centred.mT @ centred / count)
+    values, vectors = values[:, ::-1], vectors[:, :, ::-1]
+    values = np.maximum(values, _SMALLEST * np.maximum(values[:, :1], 1))  # a constant input has 0
+    if options.precondition:  # LAPACK builds differ in sign
+        vectors = vectors * np.where(vectors[:, :1] < 0, -1, 1)
+    else:
+        vectors = np.broadcast_to(np.eye(gain.shape[1]), vectors.shape)
+    variances = (values[:, :1] / values + options.flat_modes**4) ** -options.spectrum_power
+    variances /= variances.sum(axis=1, keepdims=True)
+    scales = np.sqrt(variances / values)[:, None]
+    return Eigenbasis(
+        to_weights=np.ascontiguousarray(vectors * scales, np.float32),
+        from_weights=(vectors / scales).mT.astype(np.float32),
+        means=(means @ (vectors * scales))[:, 0].astype(np.float32),
+        variances=variances,
+    )

@@ -1,0 +1,106 @@
+"""A space as a rate problem: each repeat draws a random target from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from smoothrate._runkit.seeds import derive_seed
+from smoothrate.functions.floor import CUT_SHARE, cut_energy, risk_floor, term_variances
+from smoothrate.functions.piecewise import Piecewise
+from smoothrate.functions.problem import RateProblem, Sample
+from smoothrate.functions.spaces import SPACES, Floats, Space, kept_blocks, ordered_terms
+from smoothrate.functions.targets import Target, draw_target, sample_data
+
+
+@dataclass(frozen=True)
+class TargetSampler:
+    """One repeat's target, without its table of terms, so that it is light to send to a worker."""
+
+    space: Space
+    truncation: float
+    coefficients: Floats
+
+    @classmethod
+    def of(cls, target: Target) -> "TargetSampler":
+        return cls(target.space, target.truncation, target.coefficients)
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(self.space, self.truncation, self.coefficients)
+
+    def sample(self, n: int, outputs: int, noise: float, seed: int) -> Sample:
+        return sample_data(self.target, n, outputs, noise, seed)
+
+    def test_sample(self, n: int, outputs: int, seed: int) -> Sample:
+        return sample_data(self.target, n, outputs, 0, seed)
+
+
+class SpaceProblem(RateProblem):
+    def __init__(self, space: Space, truncation: float, permute_channels: bool = False) -> None:
+        self.space, self.truncation, self.permute_channels = space, truncation, permute_channels
+        self.radius, self.channels, self.exponent = space.radius, space.channels, space.exponent
+        self.terms = int(kept_blocks(space, truncation).sizes.sum())
+        kind = f"piecewise {space.kind}" if isinstance(space, Piecewise) else space.kind
+        self.title = f"{kind} space, a† = {space.a_dagger:.3g}, {space.a.size} coordinates"
+
+    @property
+    def a_dagger(self) -> float:
+        return self.space.a_dagger
+
+    def floor(self, observations: int, noise: float) -> float:
+        """Over the terms that the targets have, so that it is a true lower bound."""
+        return risk_floor(self.a_dagger, observations, noise, self.terms)
+
+    def target(self, seed: int, repeat: int) -> Target:
+        """A repeat has its own order of channels, if asked for, and its own smooth importance."""
+        space = self.space
+        rng = np.random.default_rng(derive_seed(seed, "channels", repeat))
+        fixed = SPACES[space.kind](rng.permutation(space.a) if self.permute_channels else space.a)
+        drawn: Space = fixed
+        if isinstance(space, Piecewise):
+            own_seed = derive_seed(seed, "importance", repeat)
+            drawn = Piecewise(
+                fixed, space.importance, gap=space.gap, beta=space.beta, seed=own_seed
+            )
+            if self.permute_channels:
+                drawn = drawn.with_importance_at(int(rng.integers(drawn.channels)))
+        return draw_target(drawn, self.truncation, derive_seed(seed, "target", repeat))
+
+    def variance_shares(self) -> dict[str, float]:
+        """The targets' expected variance, by the tokens that a term reads.
+
+        On piecewise targets the centre token is the one of rank 1.
+        """
+        blocks = kept_blocks(self.space, self.truncation)
+        block_of = ordered_terms(self.space, blocks)[1]
+        energy = np.bincount(block_of, term_variances(self.a_dagger, self.terms))
+        window = self.space.a.shape[1]
+        places, used = blocks.active % window, blocks.levels > 0
+        first = np.where(used, places, window).min(axis=1, initial=window)
+        last = np.where(used, places, -1).max(axis=1, initial=-1)
+        kinds = {
+            "centre": (first == last) & (first == window // 2),
+            "other_additive": (first == last) & (first != window // 2),
+            "interactions": first < last,
+        }
+        total = energy[used.any(axis=1)].sum() or 1.0  # the constant has no variance
+        return {name: float(energy[kind].sum() / total) for name, kind in kinds.items()}
+
+    def cautions(self, largest: int, outputs: int, noise: float) -> list[str]:
+        space, notes = self.space, []
+        if space.kind == "mixed" and (space.a == self.a_dagger).sum() > 1:
+            notes.append("The two smallest a are equal, a case that the theorem does not cover.")
+        if isinstance(space, Piecewise) and outputs > 1:
+            notes.append(
+                "Neighbouring outputs mostly share their top tokens, so the floor may be out of "
+                "reach. Measure piecewise rates with one output a sequence."
+            )
+        least = risk_floor(self.a_dagger, largest * outputs, noise)
+        if (share := cut_energy(self.a_dagger, self.terms) / least) >= CUT_SHARE:
+            notes.append(
+                f"The truncation is too tight for n = {largest:,}: it cuts off {share:.0%} of the "
+                "floor, and curves will fall too fast. Start a new folder with these sizes and the "
+                "default truncation."
+            )
+        return notes
