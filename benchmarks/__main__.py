@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks import addition, fourier, rate, readers, scaling
+from benchmarks import addition, fourier, modular, rate, readers, scaling
 from benchmarks.timing import COLUMNS, Setup
 from smoothrate._runkit.checks import check_choice, check_integer
 from smoothrate._runkit.command import run_command
@@ -18,6 +18,7 @@ GROUPS = {
     "attention": (COLUMNS, rate.attention),
     "sweep": (COLUMNS, rate.sweep),
     "step": (COLUMNS, addition.step),
+    "modular": (COLUMNS, modular.step),
     "accuracy": (COLUMNS, addition.time_to_accuracy),
     "scoring": (COLUMNS, addition.scoring),
     "readers": (COLUMNS, readers.against_csv),

@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from grokadd.analysis.grokking import measure_grokking
     from grokadd.analysis.helix_fit import fit_helix
     from grokadd.experiments.single_run import train
+    from grokadd.models.model import Model
     from grokadd.storage.run import Run, load_run
     from grokadd.tasks.task import Task
     from grokadd.tasks.tokens import encode_number
 
 __all__ = [
     "InputError",
+    "Model",
     "Run",
     "Task",
     "encode_number",
@@ -27,6 +29,7 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
+        "Model": "models.model",
         "Run": "storage.run",
         "Task": "tasks.task",
         "encode_number": "tasks.tokens",

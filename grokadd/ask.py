@@ -26,6 +26,10 @@ class Flags:
     """A text file with a problem on each line, or a CSV or JSON table of problems or operands."""
     encoding: str | None = None
     """The file's encoding, such as cp932; by default it is detected."""
+    task: str | None = None
+    """For a run with your own task: that task again, as MODULE:NAME."""
+    model: str | None = None
+    """For a run with your own model: its factory again, as MODULE:NAME."""
 
 
 def _count_seen(problems: list[tuple[int, ...]], trained: "Problems") -> int:
@@ -40,11 +44,13 @@ def main(flags: Flags) -> None:
     if not flags.problems and flags.file is None:
         raise InputError('no problem was given; add one, such as "123+45", or a --file with some')
 
+    from grokadd.config.user_code import import_code
     from grokadd.readers.problem_file import read_problems
     from grokadd.storage.run import load_run
     from grokadd.tasks.names import SIGNS
 
-    run, asked = load_run(flags.run), list(flags.problems)
+    task, model = import_code(flags.task, flags.model)
+    run, asked = load_run(flags.run, task=task, model=model), list(flags.problems)
     if flags.file is not None:
         sign = SIGNS[run.settings.operation]
         asked += read_problems(flags.file, flags.encoding, sign, run.task.parse).values()

@@ -1,5 +1,6 @@
 """`python -m grokadd.helix`: how much of a set of number embeddings is a helix."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tyro.conf import Positional
 
 from smoothrate._runkit.checks import InputError, check_integer
-from smoothrate._runkit.command import run_command
+from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.storage import to_json
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class Flags:
     source: Positional[str]
     """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
     periods: tuple[float, ...] = (10,)
-    """Periods T of the circles."""
+    """Periods T of the circles. For a run modulo p the default is p/k, for each key frequency k."""
     numbers: int | None = None
     """Use the numbers below this; by default a matrix's every row, and 100 of a model."""
     tensor: str | None = None
@@ -42,7 +43,26 @@ class Flags:
     """For a text matrix: its encoding, such as cp932; by default it is detected."""
 
 
-def _open(flags: Flags) -> "tuple[Any, Run | None]":
+def _open_run(flags: Flags, folder: Path) -> "tuple[Any, Run | None, Sequence[float]]":
+    from grokadd.analysis.task_helix import natural_periods
+    from grokadd.storage.embedding_source import final_embeddings, has_own_code
+    from grokadd.storage.run import load_run
+
+    if flags.tensor is not None:
+        raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
+    chosen = flags.periods if "periods" in given(flags) else None
+    if has_own_code(folder):
+        if flags.layers or flags.patch:
+            raise InputError("--layers and --patch need a built-in task and model; drop them")
+        matrix, periods = final_embeddings(folder)
+        return matrix[: flags.numbers], None, chosen or periods
+    run = load_run(folder)
+    matrix = run.embeddings()
+    return matrix[: flags.numbers], run, chosen or natural_periods(run.task, matrix)
+
+
+def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
+    """The matrix, the run if there is one, and the periods to test."""
     from grokadd.tasks.tokens import NUMBER_TOKENS
 
     path = Path(flags.source).expanduser()
@@ -52,12 +72,7 @@ def _open(flags: Flags) -> "tuple[Any, Run | None]":
     if flags.source and (path / "tokenizer.json").is_file():
         raise InputError(f"{path} holds a language model, not a run; give hf:{path}")
     if flags.source and path.is_dir():
-        from grokadd.storage.run import load_run
-
-        if flags.tensor is not None:
-            raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
-        run = load_run(path)
-        return run.embeddings()[: flags.numbers], run
+        return _open_run(flags, path)
     if flags.layers or flags.patch:
         raise InputError("--layers and --patch need the model; give a run folder")
     if is_model:
@@ -70,10 +85,10 @@ def _open(flags: Flags) -> "tuple[Any, Run | None]":
             leading_space=flags.leading_space,
             revision=flags.revision,
         )
-        return matrix, None
+        return matrix, None, flags.periods
     from grokadd.readers.matrix_file import read_matrix
 
-    return read_matrix(path, flags.tensor, flags.numbers, flags.encoding), None
+    return read_matrix(path, flags.tensor, flags.numbers, flags.encoding), None, flags.periods
 
 
 def main(flags: Flags) -> None:
@@ -81,10 +96,11 @@ def main(flags: Flags) -> None:
     from grokadd.readers.limits import MAX_ROWS
     from grokadd.reports.helix import helix_summary, write_files
 
-    periods = checked_periods(flags.periods)
+    checked_periods(flags.periods)
     if flags.numbers is not None:
         check_integer("numbers", flags.numbers, 2, MAX_ROWS)
-    matrix, run = _open(flags)
+    matrix, run, periods = _open(flags)
+    periods = checked_periods(periods)
     found = asdict(fit_helix(matrix, periods))
     if len(matrix) < (flags.numbers or 0):
         raise InputError(

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import arg
 
 from grokadd.config.settings import Settings
 from smoothrate._runkit.command import given, run_command
@@ -11,8 +14,15 @@ from smoothrate._runkit.folder import REPORT, Stopwatch
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(Settings):
-    """Train a transformer on three-digit addition; report its accuracy by cell and its helix."""
+    """Train a transformer on arithmetic, by default three-digit sums, and report what it learns."""
 
+    from_run: Annotated[str | None, arg(name="from", metavar="RUN")] = None
+    """A finished run whose weights to start from. Its recipe, sizes, task and split are the
+    defaults."""
+    task: str | None = None
+    """Your own Task, as MODULE:NAME."""
+    model: str | None = None
+    """Your own factory from a task to a torch module, as MODULE:NAME."""
     out: Path = Path("runs/addition")
     """Run folder. The same command on the same folder resumes where it stopped."""
     config: Path | None = None
@@ -31,14 +41,18 @@ def main(flags: Flags) -> None:
     clock = Stopwatch()
 
     from grokadd.config.plan import plan_for
+    from grokadd.config.user_code import import_code, user_code
 
-    choose_plan = partial(plan_for, flags.out, given(flags, Settings), flags.config)
+    user, values = user_code(*import_code(flags.task, flags.model)), given(flags, Settings)
+    if flags.from_run is not None:
+        values["from_run"] = flags.from_run
+    choose_plan = partial(plan_for, flags.out, values, flags.config, user)
     plan = choose_plan()  # refuses bad input before torch loads
 
     from grokadd.experiments.cost import describe_run
     from grokadd.experiments.single_run import checked_threads, run_in_folder
     from grokadd.reports.run import summary
-    from grokadd.storage.run import load_run
+    from grokadd.storage.run import read_run
 
     threads = checked_threads(flags.threads)
     if flags.dry_run:
@@ -47,13 +61,14 @@ def main(flags: Flags) -> None:
     leads = run_in_folder(
         flags.out,
         choose_plan,
+        user=user,
         device=flags.device,
         threads=threads,
         progress=True,
         tensorboard=flags.tensorboard,
     )
     if leads:
-        print(f"{summary(load_run(flags.out))}\n\nReport: {flags.out / REPORT}")
+        print(f"{summary(read_run(flags.out, plan))}\n\nReport: {flags.out / REPORT}")
 
 
 if __name__ == "__main__":

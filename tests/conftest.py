@@ -39,3 +39,14 @@ def quick_ending(monkeypatch):
 
     monkeypatch.setattr(ThreeDigits, "problems", fewer)
     monkeypatch.setattr("grokadd.experiments.single_run.write_report", lambda run: None)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr("grokadd.experiments.single_run.write_report", lambda run: None)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """A run's figures are built and not rendered, which takes most of a report's time."""
+    monkeypatch.setattr("grokadd.reports.run.save_figure", lambda figure, stem: None)

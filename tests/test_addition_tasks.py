@@ -10,7 +10,8 @@ from torch import nn
 import grokadd as ga
 from grokadd.analysis.scoring import decode, score
 from grokadd.config.plan import resolve
-from grokadd.config.recipes import STUDY
+from grokadd.config.recipes import FAST, STUDY
+from grokadd.config.user_code import UserCode
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.model import Model
 from grokadd.models.transformer import build_model
@@ -109,7 +110,7 @@ def train(plan, model):
 
 
 def test_a_modular_task_is_memorised_and_scored():
-    plan = resolve({"width": 16, "layers": 1, "steps": 200}, RECIPE, task := Modular())
+    plan = resolve({"width": 16, "layers": 1, "steps": 200}, RECIPE, UserCode(task := Modular()))
     evaluation, scores, wrong = train(plan, model := build_model(plan.model_config))
     assert evaluation["train"]["cells"] == {"all": {"correct": 37, "total": 37}}
     assert evaluation["epoch"] == pytest.approx(200 * 32 / 37)
@@ -124,7 +125,9 @@ def test_a_modular_task_is_memorised_and_scored():
 
 @pytest.mark.parametrize("own_model", [False, True])
 def test_a_drawn_task_with_twenty_digits_is_learned(own_model):
-    plan = resolve({"width": 16, "layers": 1, "steps": 100, "lr": 0.05}, RECIPE, LastDigit())
+    plan = resolve(
+        {"width": 16, "layers": 1, "steps": 100, "lr": 0.05}, RECIPE, UserCode(LastDigit())
+    )
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = NoAttention() if own_model else build_model(plan.model_config)
@@ -141,9 +144,11 @@ def test_a_drawn_task_with_twenty_digits_is_learned(own_model):
         ({"curriculum": "free"}, RECIPE, "curriculum"),
         ({"train_fraction": 0.5}, RECIPE, "train_fraction"),
         ({"cells": ["1d+1d"]}, RECIPE, "choose from all"),
-        ({}, None, "weighs 9 cells"),
+        ({}, FAST, "weighs 9 cells"),
+        ({"recipe": "modular"}, None, "no full batch"),
+        ({"modulus": 7}, RECIPE, "your own task"),
     ],
 )
 def test_settings_that_a_task_cannot_follow(settings, base, words):
     with pytest.raises(ga.InputError, match=words):
-        resolve(settings, base, LastDigit())
+        resolve(settings, base, UserCode(LastDigit()))

@@ -7,7 +7,7 @@ decides it, and only the wrong answers need decoding.
 
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Scores(TypedDict):
     mse: float | None  # over the replies that are numbers
     no_number: int
     cells: dict[str, Count]
+    beyond: NotRequired[dict[str, Count]]  # on `Task.beyond`, if the task has such problems
 
 
 class Scored(NamedTuple):

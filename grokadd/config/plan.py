@@ -1,15 +1,18 @@
 """The plan of a run: its settings with nothing left open, and all that follows from them."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grokadd.config.recipes import DEFAULT_LR, MAX_STEPS, RECIPES, Recipe
+from grokadd.config.defaults import inherited_settings, task_for, with_defaults
+from grokadd.config.recipes import DEFAULT_LR, MAX_BATCH, MAX_STEPS, RECIPES, Recipe
 from grokadd.config.settings import CURRICULA, Settings
+from grokadd.config.user_code import BUILT_IN, CONFIG_KEYS, UserCode
 from grokadd.models.config import ModelConfig
+from grokadd.tasks.names import CELLS
 from grokadd.tasks.splits import Grouped, kept_size, split_problems
 from grokadd.tasks.task import Task
-from grokadd.tasks.three_digits import ThreeDigits
 from smoothrate._runkit.checks import (
     InputError,
     check_choice,
@@ -17,7 +20,7 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.folder import read_config
+from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config, stored_config
 from smoothrate._runkit.provenance import stamp
 from smoothrate._runkit.reconcile import reconcile, refuse_changes
 from smoothrate._runkit.seeds import derive_seed
@@ -26,16 +29,18 @@ from smoothrate._runkit.settings import build
 KIND = "grokadd"
 MAX_EVALUATIONS = 10_000
 _FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout")
+_TRAINING_SET = {"modulus", "operation", "pair_fraction", "train_fraction", "cells"}
 _EVALUATIONS = 20
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Resolved settings, the recipe that they were resolved against, and the task."""
+    """Resolved settings, the recipe that they were resolved against, the task and any user code."""
 
     settings: Settings
     base: Recipe
     task: Task
+    user: UserCode = BUILT_IN
 
     @property
     def recipe(self) -> Recipe:
@@ -66,12 +71,20 @@ class RunPlan:
         return _training_size(self.settings, self.task) / self.recipe.batch
 
     @property
+    def trains_on_all_at_once(self) -> bool:
+        """Whether every step has the same batch: the whole training set."""
+        listed = not self.task.drawn and self.recipe.cell_weights is None
+        return listed and not self.phase_change and self.epoch_steps == 1
+
+    @property
     def model_config(self) -> ModelConfig:
         return ModelConfig(
             vocabulary=self.task.vocabulary,
             max_length=self.task.max_length,
             width=self.settings.width,
             layers=self.settings.layers,
+            heads=self.settings.heads,
+            ffn=self.settings.ffn,
             architecture=self.recipe.architecture,
             dropout=self.recipe.dropout,
         )
@@ -102,7 +115,8 @@ class RunPlan:
         return stamp(asdict(self.recipe) | asdict(self.settings))
 
     def to_config(self) -> dict[str, Any]:
-        return {"kind": KIND, **asdict(self.settings), "recipe_values": asdict(self.base)}
+        config = {"kind": KIND, **asdict(self.settings), "recipe_values": asdict(self.base)}
+        return config | self.user.to_config()
 
 
 def _training_size(settings: Settings, task: Task) -> int:
@@ -127,6 +141,22 @@ def _checked(settings: Settings, task: Task) -> Settings:
     return replace(settings, cells=tuple(cell for cell in task.groups if cell in cells))
 
 
+def _full_batch(settings: Settings, task: Task) -> int:
+    if task.drawn:
+        raise InputError("this task draws its problems, so it has no full batch; give a batch")
+    return _training_size(settings, task)
+
+
+def _check_batch(plan: RunPlan) -> None:
+    """Only the engine for one layer on `a b =` takes a batch of any size in little memory."""
+    config = plan.model_config
+    if plan.recipe.batch > MAX_BATCH and (plan.user.records or not config.has_one_query):
+        raise InputError(
+            f"batch is {plan.recipe.batch:,}; give at most {MAX_BATCH:,}, or train the modular "
+            "recipe's own model, with one layer and no dropout"
+        )
+
+
 def _chosen_recipe(settings: Settings, base: Recipe) -> Recipe:
     chosen = {name: getattr(settings, name) for name in _FROM_RECIPE}
     recipe = replace(base, **{name: value for name, value in chosen.items() if value is not None})
@@ -149,22 +179,26 @@ def _check_curriculum(plan: RunPlan) -> None:
 
 
 def resolve(
-    values: dict[str, Any], base: Recipe | None = None, task: Task | None = None
+    values: dict[str, Any], base: Recipe | None = None, user: UserCode = BUILT_IN
 ) -> RunPlan:
     """Check the settings, and fill in what they leave open.
 
     Arguments:
         values: Fields of `Settings`.
         base: The recipe to fill them from; by default the one that they name.
-        task: By default the three-digit task that they describe.
+        user: A user's task and model, in place of those that the settings describe.
     """
-    settings = build(Settings, values)
-    if task is None:
-        task = ThreeDigits(settings.operation, settings.tokens)
+    settings = build(Settings, with_defaults(values, user))
+    task = task_for(settings, user)
     if "cells" not in values:
         settings = replace(settings, cells=task.groups)
     settings = _checked(settings, task)
-    base = base or RECIPES[settings.recipe]
+    if base is None:
+        base = RECIPES[settings.recipe]
+        if task.groups != CELLS:  # the weights are those of the nine cells
+            base = replace(base, cell_weights=None, group=1)
+    if base.full_batch and settings.batch is None:
+        settings = replace(settings, batch=_full_batch(settings, task))
     recipe = _chosen_recipe(settings, base)
     if recipe.cell_weights is not None and len(recipe.cell_weights) != len(task.groups):
         raise InputError(
@@ -178,21 +212,26 @@ def resolve(
     shortest_interval = -(-steps // MAX_EVALUATIONS)
     every = settings.eval_every
     if every is None:
-        every = max(epoch if recipe.early_stop else -(-steps // _EVALUATIONS), shortest_interval)
+        every = epoch if recipe.early_stop else -(-steps // _EVALUATIONS)
+        every = max(min(every, recipe.longest_interval), shortest_interval)
     check_integer("eval_every", every, shortest_interval, MAX_STEPS)
 
     filled: dict[str, Any] = {name: getattr(recipe, name) for name in _FROM_RECIPE}
     filled["steps"] = steps
-    plan = RunPlan(replace(settings, **filled, eval_every=every), base, task)
-    _ = plan.model_config  # refuses impossible sizes
+    plan = RunPlan(replace(settings, **filled, eval_every=every), base, task, user)
+    _check_batch(plan)  # which refuses impossible sizes too
     if settings.curriculum != "none":
         _check_curriculum(plan)
     return plan
 
 
-def plan_from_config(config: dict[str, Any], changes: dict[str, Any] | None = None) -> RunPlan:
+def plan_from_config(
+    config: dict[str, Any], changes: dict[str, Any] | None = None, user: UserCode = BUILT_IN
+) -> RunPlan:
     """A stored plan. It keeps its stored recipe, whatever that recipe's name means today."""
-    values, changes = dict(config), changes or {}
+    user.require(config)
+    values = {name: value for name, value in config.items() if name not in CONFIG_KEYS.values()}
+    changes = changes or {}
     stored = values.pop("recipe_values", None)
     if changes.get("recipe", values.get("recipe")) != values.get("recipe"):
         raise InputError("recipe differs from the config's, which fixes its values; drop one")
@@ -202,21 +241,53 @@ def plan_from_config(config: dict[str, Any], changes: dict[str, Any] | None = No
         if base is not None and base.other_optimizer_lr is None:
             (other,) = DEFAULT_LR.keys() - {base.optimizer}
             base = replace(base, other_optimizer_lr=DEFAULT_LR[other])
-    return resolve(values | changes, base)
+    changed = {name for name, value in changes.items() if value != values.get(name)}
+    if changed & {"digits", "modulus"}:
+        values.pop("cells", None)  # they belonged to the other task
+    if base and base.full_batch and changed & _TRAINING_SET:
+        earlier = resolve(values, base, user)
+        if earlier.trains_on_all_at_once:
+            values["batch"] = None  # it was the size of the other training set
+    return resolve(values | changes, base, user)
 
 
-def plan_for(folder: Path, values: dict[str, Any], config: Path | None) -> RunPlan:
+def _inherited(values: dict[str, Any], earlier: RunPlan | None, user: UserCode) -> dict[str, Any]:
+    """The defaults that come with `from_run`. A run that has begun no longer needs that folder."""
+    if (source := values.get("from_run")) is None:
+        return {}
+    if earlier is not None and earlier.settings.from_run == source:
+        return inherited_settings(asdict(earlier.settings), values, user)
+    folder = Path(source).expanduser()
+    if not (folder / RESULT).is_file():
+        raise InputError(f"from is {source!r}, which holds no finished run; give one")
+    return inherited_settings(read_config(folder / CONFIG, KIND), values, user)
+
+
+def plan_for(
+    folder: Path, values: dict[str, Any], config: Path | None, user: UserCode = BUILT_IN
+) -> RunPlan:
     """The plan to follow in `folder`: a new one, or the stored one if the settings agree."""
+    if values.get("from_run") is not None:
+        as_path("from", values["from_run"])
+        values = values | {"from_run": Path(values["from_run"]).as_posix()}
+    if (stored := stored_config(folder, KIND)) and (changes := user.changes(stored)):
+        raise InputError(
+            f"{folder} holds a run with other code ({'; '.join(changes.values())}); undo the "
+            "change or give another --out"
+        )
 
     def asked(earlier: RunPlan | None) -> RunPlan:
-        plan = plan_from_config(read_config(config, KIND), values) if config else resolve(values)
+        if config:
+            plan = plan_from_config(read_config(config, KIND), values, user)
+        else:
+            plan = resolve(chosen := _inherited(values, earlier, user) | values, None, user)
         if earlier is None:
             return plan
         # Another recipe differs in most of its values, and its name says it all.
         refuse_changes(folder, asdict(earlier.settings), {"recipe": plan.settings.recipe})
-        return plan if config else resolve(values, earlier.base)
+        return plan if config else resolve(chosen, earlier.base, user)
 
-    return reconcile(folder, KIND, plan_from_config, asked)
+    return reconcile(folder, KIND, partial(plan_from_config, user=user), asked)
 
 
 def checked_plan(folder: Path, plan: RunPlan) -> RunPlan:

@@ -1,11 +1,17 @@
-"""Named ways to train. All share the data, split, tokens, width and depth."""
+"""Named ways to train. All but `modular` share the data, split, tokens, width and depth."""
 
 from dataclasses import dataclass, replace
 
 from grokadd.models.config import ARCHITECTURES
-from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
+from smoothrate._runkit.checks import (
+    InputError,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_real,
+)
 
-MAX_STEPS, MAX_BATCH = 10**8, 16_384
+MAX_STEPS, MAX_BATCH, MAX_FULL_BATCH = 10**8, 16_384, 10**6
 DEFAULT_LR = {"adamw": 1e-3, "muon": 0.02}  # torch's for AdamW, and its authors' for Muon
 
 
@@ -32,14 +38,19 @@ class Recipe:
     decay_share: float = 0.0  # the last fraction of the steps, over which `lr` falls to zero
     cell_weights: tuple[float, ...] | None = None  # one for each group; None: shuffled epochs
     group: int = 1  # problems of a batch that share their first operand, and so its activations
+    full_batch: bool = False  # unless told otherwise, `batch` becomes the whole training set
+    precise_loss: bool = False  # in float32 a late loss rounds to zero, which stalls grokking
+    longest_interval: int = MAX_STEPS  # the most steps between evaluations, by default
 
     def __post_init__(self) -> None:
         check_choice("architecture", self.architecture, ARCHITECTURES)
         check_choice("optimizer", self.optimizer, DEFAULT_LR)
-        check_integer("batch", self.batch, 1, MAX_BATCH)
+        for name in ("full_batch", "precise_loss"):
+            check_flag(name, getattr(self, name))
+        check_integer("batch", self.batch, 1, MAX_FULL_BATCH if self.full_batch else MAX_BATCH)
         if self.steps is not None:
             check_integer("steps", self.steps, 1, MAX_STEPS)
-        for name, low in (("epochs", 0), ("warmup", 0), ("group", 1)):
+        for name, low in (("epochs", 0), ("warmup", 0), ("group", 1), ("longest_interval", 1)):
             check_integer(name, getattr(self, name), low, MAX_STEPS)
         for name in ("lr", "embedding_rate", "head_rate"):
             check_real(name, getattr(self, name), 0, 1e12, strict=True)
@@ -118,4 +129,24 @@ GROKKING = replace(
     STUDY, batch=128, steps=6000, lr=0.004, embedding_rate=40.0, weight_decay=0.1, decay_share=0.0
 )
 
-RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER, "grokking": GROKKING}
+# Nanda et al. (2023), with the warm-up of their published code.
+MODULAR = Recipe(
+    architecture="bare",
+    dropout=0.0,
+    answer_only=True,
+    batch=3830,
+    full_batch=True,
+    steps=40_000,
+    optimizer="adamw",
+    lr=1e-3,
+    other_optimizer_lr=DEFAULT_LR["muon"],
+    weight_decay=1.0,
+    beta2=0.98,
+    warmup=10,
+    precise_loss=True,
+    longest_interval=200,
+)
+
+RECIPES = {"fast": FAST, "study": STUDY, "paper": PAPER, "grokking": GROKKING, "modular": MODULAR}
+# The settings whose defaults a recipe changes.
+RECIPE_SETTINGS = {"modular": {"width": 128, "layers": 1, "modulus": 113, "pair_fraction": 0.3}}

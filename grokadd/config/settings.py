@@ -12,23 +12,41 @@ MAX_KEPT = 10_000
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     recipe: str = "fast"
-    """fast, study (the paper's layers and sampling, with a fast optimiser), paper or grokking."""
+    """fast, study (the paper's layers and sampling, with a fast optimiser), paper, grokking, or
+    modular (Nanda et al.'s set-up, with one layer of width 128 and a modulus of 113)."""
     width: int = 64
-    """Model width, a multiple of 4."""
+    """Model width, a multiple of the number of heads."""
     layers: int = 4
     """Transformer layers."""
+    heads: int = 4
+    """Attention heads in each layer."""
+    ffn: int | None = None
+    """Width of the feed-forward layers; by default four times the model's."""
+    from_run: str | None = None
+    """A finished run whose weights to start from. Its recipe, sizes, task and split are the
+    defaults."""
     steps: int | None = None
     """Updates; by default the recipe's."""
     cells: tuple[str, ...] = CELLS
-    """The operands' digit counts to train on. All nine cells are scored."""
+    """The operands' digit counts to train on; with other digits than 3, lengths such as 5d. All
+    cells are scored."""
+    digits: int = 3
+    """The most digits of an operand, up to 20."""
     tokens: str = "l2r"
-    """Cut numbers from the left (l2r) or from the right (r2l)."""
+    """Cut numbers from the left (l2r) or from the right (r2l), or give each digit a token."""
+    answer: str = "plain"
+    """plain, reversed, or steps: written-out working first, which implies digit tokens."""
+    modulus: int | None = None
+    """Do arithmetic modulo this number, up to 1,000, with one token for each residue."""
+    pair_fraction: float | None = None
+    """With a modulus: the training split's fraction of all pairs; by default 0.8, or 0.3 for the
+    modular recipe."""
     curriculum: str = "none"
     """none; or train on the imbalanced cells first, then with the embedding frozen or free."""
     phase_share: float = 0.5
     """Fraction of the steps in a curriculum's first phase."""
     operation: str = "add"
-    """add, sub or mul."""
+    """add, sub, mul or, with a prime modulus, div."""
     batch: int | None = None
     """Problems a step, over all ranks; by default the recipe's."""
     optimizer: str | None = None
@@ -42,11 +60,12 @@ class Settings:
     train_fraction: float = 1.0
     """Fraction of the training split to use."""
     eval_every: int | None = None
-    """Steps between evaluations; by default 20 a run, or one an epoch for the paper recipe."""
+    """Steps between evaluations; by default 20 a run, one an epoch for the paper recipe, and at
+    most 200 apart for the modular one."""
     keep_every: int | None = None
     """Keep the weights every so many steps, from step 0, for load_run(step=) and explain."""
     split_seed: int = 0
-    """Seed of the 80/10/10 split."""
+    """Seed of the split into training, validation and test problems."""
     seed: int = 0
     """Seed of the initial weights, the batches and dropout."""
 

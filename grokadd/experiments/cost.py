@@ -11,8 +11,8 @@ import torch
 from grokadd.analysis.scoring import mark
 from grokadd.config.plan import RunPlan
 from grokadd.models.engines import open_engine
-from grokadd.models.transformer import build_model
 from grokadd.storage.files import read_checkpoint
+from grokadd.storage.new_models import new_model
 from grokadd.tasks.splits import only, stacked
 from grokadd.tasks.task import Problems, sorting_order
 from grokadd.training.ranks import Ranks
@@ -97,7 +97,7 @@ def estimate_cost(
     steps = plan.steps - (checkpoint.progress.step if checkpoint else 0)
     evaluations = -(-steps // plan.eval_every)
     clock, compiling = Stopwatch(), list[float]()
-    model = build_model(plan.model_config, plan.weights_seed).to(device)
+    model = new_model(plan).to(device)
     with open_engine(model, threads) as engine:
         with install_timer("numba:compile", compiling.append):
             trainer = Trainer(plan, engine, Ranks(torch.device(device)))

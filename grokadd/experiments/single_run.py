@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from grokadd.analysis.helix_fit import fit_helix
-from grokadd.analysis.scoring import score
-from grokadd.config.plan import RunPlan, plan_for
+from grokadd.analysis.scoring import mark, score
+from grokadd.analysis.task_helix import task_helix
+from grokadd.config.plan import RunPlan, plan_for, plan_from_config
 from grokadd.config.settings import Settings
+from grokadd.config.user_code import BUILT_IN, Factory, UserCode, user_code
 from grokadd.models.engines import open_engine
-from grokadd.models.transformer import build_model
 from grokadd.reports.run import write_report
 from grokadd.reports.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.storage.checkpoints import save_checkpoint, save_tensors
@@ -31,9 +31,11 @@ from grokadd.storage.files import (
     write_history,
 )
 from grokadd.storage.kept import keep_weights
+from grokadd.storage.new_models import check_start, new_model, starting_weights
 from grokadd.storage.records import Evaluation
-from grokadd.storage.run import Run, load_run
+from grokadd.storage.run import Run, read_run
 from grokadd.tasks.splits import stacked
+from grokadd.tasks.task import Task, count
 from grokadd.training.ranks import join_ranks
 from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
@@ -57,6 +59,8 @@ Callback = Callable[[Evaluation], object]
 def train(
     out: str | PathLike[str] = "runs/addition",
     *,
+    task: Task | None = None,
+    model: Factory | None = None,
     on_eval: Callback | None = None,
     config: str | PathLike[str] | None = None,
     device: str = "auto",
@@ -69,6 +73,9 @@ def train(
 
     Arguments:
         out: The run folder. An interrupted run in it is resumed, and a finished one is reused.
+        task: Your own `Task`, in place of the one that the settings describe.
+        model: Your own factory: it takes the task, and returns a new torch module from tokens
+            (batch, length) to logits (batch, length, vocabulary). AdamW is then the default.
         on_eval: Called with each new row of the history, once that row is saved.
         config: Another run's `config.json` to repeat. Settings given here override it.
         device: "auto", "cpu" or "cuda".
@@ -82,16 +89,21 @@ def train(
     if on_eval is not None and not callable(on_eval):
         raise InputError(f"on_eval is {on_eval!r}; give a function of one row")
     folder, source = as_path("out", out), None if config is None else as_path("config", config)
+    if "from" in settings:  # the flag's name, which Python takes only as **{"from": ...}
+        settings["from_run"] = settings.pop("from")
+    user = user_code(task, model)
+    choose_plan = partial(plan_for, folder, settings, source, user)
     run_in_folder(
         folder,
-        partial(plan_for, folder, settings, source),
+        choose_plan,
+        user=user,
         device=device,
         threads=threads,
         on_eval=on_eval,
         progress=progress,
         tensorboard=tensorboard,
     )
-    return load_run(folder)
+    return read_run(folder, choose_plan())
 
 
 def checked_threads(threads: int | None) -> int:
@@ -104,6 +116,7 @@ def run_in_folder(
     folder: Path,
     choose_plan: Callable[[], RunPlan],
     *,
+    user: UserCode = BUILT_IN,
     device: str,
     threads: int | None = None,
     on_eval: Callback | None = None,
@@ -112,8 +125,8 @@ def run_in_folder(
 ) -> bool:
     """Train whatever the folder lacks, and write its report.
 
-    `choose_plan` checks the plan against the folder, and writes nothing. Returns whether this
-    process is the leader, who holds the results.
+    `choose_plan` checks the plan against the folder, and writes nothing. `user` is the code
+    that its plan holds. Returns whether this process is the leader, who holds the results.
     """
     threads = checked_threads(threads)
     check_flag("tensorboard", tensorboard)
@@ -122,10 +135,12 @@ def run_in_folder(
     with ExitStack() as stack:
         ranks = stack.enter_context(join_ranks(resolve_device(device)))
 
-        def open_folder() -> tuple[RunPlan, bool]:
+        def open_folder() -> tuple[dict[str, Any], bool]:
             plan = choose_plan()  # refuse before anything is written
             if plan.recipe.batch < ranks.count:
                 raise InputError(f"batch is {plan.recipe.batch}; give one problem a rank or more")
+            if not (folder / CONFIG).exists():
+                check_start(plan)
             stack.enter_context(claim(folder))
             plan = choose_plan()  # another process may have come between
             if not (folder / CONFIG).exists():
@@ -135,12 +150,17 @@ def run_in_folder(
                 _log.warning("note: reusing the finished run stored in %s", folder)
             elif progress and plan.lr_note:
                 _log.warning("note: %s", plan.lr_note)
-            return plan, finished
+            return plan.to_config(), finished
 
-        plan, finished = ranks.from_leader(open_folder)
+        # A user's code may not pickle, so each rank joins its own to the leader's settings.
+        config, finished = ranks.from_leader(open_folder)
+        del config["kind"]
+        plan = plan_from_config(config, user=user)
         if not finished:
             checkpoint = ranks.from_leader(lambda: read_checkpoint(folder, plan))
-            model = build_model(plan.model_config, plan.weights_seed).to(ranks.device)
+            model = new_model(plan).to(ranks.device)
+            if plan.settings.from_run is not None and not checkpoint:
+                model.load_state_dict(ranks.from_leader(lambda: starting_weights(plan, model)))
             with open_engine(model, threads) as engine:
                 trainer = Trainer(plan, engine, ranks)
                 if checkpoint:
@@ -157,9 +177,9 @@ def run_in_folder(
                 _train(trainer, folder, clock, listeners, progress and ranks.leads)
                 ranks.from_leader(lambda: _write_results(trainer, folder, clock, threads))
         elif tensorboard and ranks.leads:
-            stack.enter_context(tensorboard_log(folder, load_run(folder).history))
+            stack.enter_context(tensorboard_log(folder, read_run(folder, plan).history))
         if ranks.leads:
-            write_report(load_run(folder))
+            write_report(read_run(folder, plan))
         return ranks.leads
 
 
@@ -230,9 +250,12 @@ def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: in
     if progress.ending != "diverged":
         task, trained = trainer.task, stacked(trainer.splits["train"])
         test, wrong = score(trainer.engine, task, trainer.splits["test"], trained)
+        if beyond := task.beyond(trainer.plan.settings.split_seed):
+            marks = {name: mark(trainer.engine, task, rows) for name, rows in beyond.items()}
+            test["beyond"] = {name: count(correct) for name, correct in marks.items()}
         write_csv(folder / WRONG, [*task.operand_names, "answer", "reply"], wrong)
-        if (embedding := trainer.embeddings[str(progress.step)]).diff(dim=0).any():
-            helix = asdict(fit_helix(embedding))
+        if fit := task_helix(task, trainer.embeddings[str(progress.step)].numpy()):
+            helix = asdict(fit)
     result = {
         "recipe": trainer.plan.settings.recipe,
         "status": progress.ending,

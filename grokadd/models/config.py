@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 
-ARCHITECTURES = ("paper", "prenorm")
+ARCHITECTURES = ("paper", "prenorm", "bare")
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 64, 60_000_000
 
 
@@ -19,7 +19,8 @@ class ModelConfig:
         layers: The number of layers.
         heads: Attention heads in each layer.
         ffn: The width of the feed-forward layers; by default four times `width`.
-        architecture: "paper" (post-norm, sinusoidal positions) or "prenorm" (learned positions).
+        architecture: "paper" (post-norm, sinusoidal positions), "prenorm" (learned positions) or
+            "bare" (learned positions, no norms, ReLU).
         dropout: The probability of dropping an activation in training.
     """
 
@@ -45,8 +46,8 @@ class ModelConfig:
             check_integer(name, getattr(self, name), 1, MAX_WEIGHTS // self.width)
         if self.layer_weights > MAX_WEIGHTS:
             raise InputError(
-                f"width {self.width} and {self.layers} layers make {self.layer_weights:,} weights; "
-                f"lower either, to stay within {MAX_WEIGHTS:,}"
+                f"width {self.width}, ffn {self.ffn_width} and {self.layers} layers make "
+                f"{self.layer_weights:,} weights; lower one, to stay within {MAX_WEIGHTS:,}"
             )
         check_choice("architecture", self.architecture, ARCHITECTURES)
         check_real("dropout", self.dropout, 0, 0.9999)
@@ -62,6 +63,15 @@ class ModelConfig:
     @property
     def prenorm(self) -> bool:
         return self.architecture == "prenorm"
+
+    @property
+    def bare(self) -> bool:
+        return self.architecture == "bare"
+
+    @property
+    def has_one_query(self) -> bool:
+        """Whether this is one bare layer with room for `a b = c` alone, which `one_query` runs."""
+        return self.bare and self.layers == 1 and self.max_length == 4 and not self.dropout
 
     @property
     def layer_weights(self) -> int:

@@ -1,4 +1,4 @@
-"""The two ways to run a model: fused kernels on a CPU, and plain torch on any device."""
+"""The ways to run a model: compiled kernels on a CPU, and plain torch on any device."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,7 +42,8 @@ class TorchEngine:
     def __init__(self, model: Model) -> None:
         self.model, self.device = model, model.device
         self._on_gpu = self.device.type == "cuda"
-        self._mixed = self._on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        may_round = self._on_gpu and not model.precise_loss
+        self._mixed = may_round and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Tensor]:
         """Inputs and targets, (2, batch, length − 1) for each step, sent over in one transfer."""
@@ -62,6 +63,8 @@ class TorchEngine:
         try:
             with torch.autocast("cuda", torch.bfloat16, enabled=self._mixed):
                 logits = self.model.train()(inputs).flatten(0, 1)
+                if self.model.precise_loss:
+                    logits = logits.double()
                 return functional.cross_entropy(
                     logits, targets.flatten(), ignore_index=_UNSCORED, reduction="sum"
                 )
@@ -83,11 +86,15 @@ class TorchEngine:
 @contextmanager
 def open_engine(model: Model, threads: int) -> Iterator[Engine]:
     """The fastest engine for this model, on the device that it is on."""
-    # The fused engine never calls `forward`, so it must not stand in for a subclass's.
-    if type(model) is Transformer and model.device.type == "cpu":
+    if isinstance(model, Transformer) and model.is_stock and model.device.type == "cpu":
         from grokadd.models.fused.engine import FusedEngine, can_fuse  # numba is slow to load
+        from grokadd.models.one_query import OneQueryEngine
 
-        if can_fuse(model):
+        if model.config.has_one_query:
+            with training_team(threads) as team:
+                yield OneQueryEngine(model, team, TorchEngine(model))
+            return
+        if not model.config.bare and can_fuse(model):
             with training_team(threads) as team:
                 yield FusedEngine(model, team)
             return

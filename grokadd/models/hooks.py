@@ -3,13 +3,18 @@
 from torch import nn
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module itself has a forward or backward hook. torch has no public way to ask."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(module, f"_{kind}_hooks") for kind in kinds)
+
+
 class HookPoint(nn.Identity):
     """Passes its input on. It has no weights, so it adds nothing to a `state_dict`."""
 
     @property
     def hooked(self) -> bool:
-        forward = self._forward_hooks or self._forward_pre_hooks
-        return bool(forward or self._backward_hooks or self._backward_pre_hooks)
+        return has_hooks(self)
 
 
 class AttentionPoints(nn.Module):
@@ -26,5 +31,5 @@ class AttentionPoints(nn.Module):
 class FeedForwardPoints(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.hook_pre = HookPoint()  # (batch, position, feed-forward width), before the GELU
+        self.hook_pre = HookPoint()  # (batch, position, feed-forward width), before GELU or ReLU
         self.hook_post = HookPoint()  # and after it

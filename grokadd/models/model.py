@@ -30,9 +30,15 @@ class Model(nn.Module):
     """A causal model: `forward` maps tokens (batch, length) to logits (batch, length, vocabulary).
 
     A subclass writes `forward`, and keeps its table of token vectors as `embedding`.
+
+    Attributes:
+        precise_loss: Whether training avoids bfloat16, and takes its softmax in float64.
+        users_own: Whether a user's factory made it. If so, nothing stands in for its `forward`.
     """
 
     embedding: nn.Embedding
+    precise_loss: bool = False
+    users_own: bool = False
 
     @property
     def device(self) -> torch.device:

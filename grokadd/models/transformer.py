@@ -1,13 +1,15 @@
 """The causal transformer, in plain torch.
 
 This module defines the mathematics. It runs on a GPU, under hooks and in analysis; on a CPU,
-training and scoring go through `fused`, which is tested against it.
+training and scoring go through `fused` or `one_query`, which are tested against it.
 
 - "paper": `torch.nn.TransformerEncoderLayer` (post-norm, GELU, four dropout sites) with torch's
   initialisation, drawn afresh for each layer, and sinusoidal positions.
 - "prenorm": pre-norm, learned positions, and residual branches that start at zero.
+- "bare": that of Nanda et al. (2023). It has learned positions, ReLU, no norms, biases only in the
+  feed-forward layers, and normal initial weights.
 
-In both the embedding starts random, unscaled and untied: nothing tells the model a token's digits.
+The embedding always starts random, unscaled and untied: nothing tells the model a token's digits.
 Activations pass through hook points, which have TransformerLens's names and shapes.
 """
 
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from grokadd.models.config import ModelConfig
-from grokadd.models.hooks import AttentionPoints, FeedForwardPoints, HookPoint
+from grokadd.models.hooks import AttentionPoints, FeedForwardPoints, HookPoint, has_hooks
 from grokadd.models.model import Model, ParameterGroup
 from smoothrate._runkit.seeds import seeded
 
@@ -31,17 +33,26 @@ class Layer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width = config.width
-        self.heads, self.dropout, self.prenorm = config.heads, config.dropout, config.prenorm
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        width, bare = config.width, config.bare
+        self.heads, self.dropout = config.heads, config.dropout
+        self.prenorm = config.prenorm or bare  # either leaves the stream itself unnormalised
+        self.activation = functional.relu if bare else functional.gelu
+        self.qkv = nn.Linear(width, 3 * width, bias=not bare)
+        self.out = nn.Linear(width, width, bias=not bare)
         self.up = nn.Linear(width, config.ffn_width)
         self.down = nn.Linear(config.ffn_width, width)
-        self.norm1 = nn.LayerNorm(width)
-        self.norm2 = nn.LayerNorm(width)
-        nn.init.xavier_uniform_(self.qkv.weight)
-        at_zero = [self.out.weight, self.down.weight, self.down.bias] if self.prenorm else []
-        for parameter in [self.qkv.bias, self.out.bias, *at_zero]:
+        self.norm1 = nn.Identity() if bare else nn.LayerNorm(width)
+        self.norm2 = nn.Identity() if bare else nn.LayerNorm(width)
+        if bare:
+            for linear in (self.qkv, self.out, self.up, self.down):
+                nn.init.normal_(linear.weight, std=width**-0.5)
+            at_zero = [self.up.bias, self.down.bias]
+        else:
+            nn.init.xavier_uniform_(self.qkv.weight)
+            at_zero = [self.qkv.bias, self.out.bias]
+        if config.prenorm:
+            at_zero += [self.out.weight, self.down.weight, self.down.bias]
+        for parameter in at_zero:
             nn.init.zeros_(parameter)
 
         self.hook_resid_pre = HookPoint()  # (batch, position, width), as are the other four
@@ -75,7 +86,7 @@ class Layer(nn.Module):
         return self.hook_attn_out(self._drop(self.out(z.flatten(2))))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = self.mlp.hook_post(functional.gelu(self.mlp.hook_pre(self.up(x))))
+        hidden = self.mlp.hook_post(self.activation(self.mlp.hook_pre(self.up(x))))
         return self.hook_mlp_out(self._drop(self.down(self._drop(hidden))))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,16 +107,29 @@ class Transformer(Model):
         super().__init__()
         self.config, self.width = config, config.width
         self.embedding = nn.Embedding(config.vocabulary, config.width)
-        if config.prenorm:
-            nn.init.normal_(self.embedding.weight, std=0.5)
-            self.positions = nn.Parameter(0.5 * torch.randn(config.max_length, config.width))
+        if config.prenorm or config.bare:
+            spread = config.width**-0.5 if config.bare else 0.5
+            nn.init.normal_(self.embedding.weight, std=spread)
+            self.positions = nn.Parameter(spread * torch.randn(config.max_length, config.width))
         else:
             self.register_buffer("positions", sinusoidal_positions(config.max_length, config.width))
         self.hook_embed = HookPoint()  # (batch, position, width)
         self.hook_pos_embed = HookPoint()  # likewise
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width) if config.prenorm else nn.Identity()
-        self.head = nn.Linear(config.width, config.vocabulary)
+        self.head = nn.Linear(config.width, config.vocabulary, bias=not config.bare)
+        if config.bare:
+            nn.init.normal_(self.head.weight, std=config.vocabulary**-0.5)
+        self._parts_as_built = [type(part) for part in self.modules()]
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether an engine may compute this model without calling `forward`."""
+        if type(self) is not Transformer or self.users_own:
+            return False
+        parts = list(self.modules())
+        altered = any(has_hooks(part) or "forward" in vars(part) for part in parts)
+        return not altered and [type(part) for part in parts] == self._parts_as_built
 
     @property
     def blocks(self) -> nn.ModuleList:

@@ -14,7 +14,7 @@ from grokadd.analysis.helix_fit import (
 )
 from grokadd.analysis.spectra import Floats
 from grokadd.storage.records import Evaluation
-from smoothrate._runkit.presentation import COLOURS, MARKERS, new_figure
+from smoothrate._runkit.presentation import COLOURS, MARKERS, literal, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,10 +46,13 @@ def accuracy_figure(
             marker=MARKERS[first % len(MARKERS)],
             markersize=3.5,
             markevery=max(1, len(steps) // 20),
-            label=cell,
+            label=literal(cell),
         )
     above.set(ylabel="test accuracy (%)", ylim=(-2, 102), title=title)
-    above.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3)
+    columns = 1 + len(above.lines) // 14  # more would not fit beside the axes
+    above.legend(
+        loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3, ncols=columns
+    )
     if len(embeddings):
         line, circle = np.transpose([line_and_circle_shares(matrix) for matrix in embeddings])
         below.plot(steps, circle, color="black", label="circle, T = 10")

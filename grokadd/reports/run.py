@@ -7,22 +7,36 @@ from typing import cast
 from grokadd.analysis.grokking import Collapse, measure_grokking
 from grokadd.analysis.helix_fit import fit_helix
 from grokadd.analysis.scoring import Scores
+from grokadd.config.settings import Settings
 from grokadd.reports.figures import accuracy_figure
 from grokadd.reports.helix import HelixRecord, helix_summary, verdict_figure, verdict_sentence
+from grokadd.reports.modular import measures_note, measures_table, progress_figure
 from grokadd.reports.published import DEPTH
 from grokadd.storage.files import WRONG
 from grokadd.storage.records import RunResult
 from grokadd.storage.run import Run, learning_curves
+from grokadd.tasks.modular import Modular
 from grokadd.tasks.task import Count
 from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.training.trainer import PROBES
 from smoothrate._runkit.folder import REPORT
-from smoothrate._runkit.presentation import duration, save_figure, table, write_csv
+from smoothrate._runkit.presentation import (
+    duration,
+    literal,
+    plain_text,
+    save_figure,
+    table,
+    write_csv,
+)
 from smoothrate._runkit.storage import write_atomic
 
 _ACCURACY_COLUMNS = ("correct", "accuracy", "95% interval")
 _Z = 1.959964
-_LABELS = {"unmirrored": "b, a not trained", "carries": "columns that carry"}  # of extra scores
+_LABELS = {  # of extra scores
+    "unmirrored": "b, a not trained",
+    "carries": "columns that carry",
+    "beyond": "beyond training",
+}
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:
@@ -55,13 +69,25 @@ def _result(run: Run) -> RunResult:
     return run.result
 
 
+def _task_name(settings: Settings) -> str:
+    if settings.modulus is not None:
+        return f"{settings.operation} mod {settings.modulus}"
+    spelling = [
+        *([f"{settings.digits} digits"] if settings.digits != 3 else []),
+        *(["digit tokens"] if settings.tokens == "digit" else []),
+        *([settings.answer] if settings.answer != "plain" else []),
+    ]
+    return f"{settings.operation} ({', '.join(spelling)})" if spelling else settings.operation
+
+
 def _title(run: Run) -> str:
-    settings = run.settings
+    settings, own = run.settings, run.plan.user.records
+    task = own["task"]["name"] if "task" in own else _task_name(settings)
+    model = f"at ({settings.width}, {settings.layers})"
+    if "model" in own:
+        model = f"with {own['model']['name']}"
     curriculum = "" if settings.curriculum == "none" else f", {settings.curriculum} curriculum"
-    return (
-        f"{settings.operation} at ({settings.width}, {settings.layers}), "
-        f"{settings.recipe} recipe{curriculum}, seed {settings.seed}"
-    )
+    return f"{task} {model}, {settings.recipe} recipe{curriculum}, seed {settings.seed}"
 
 
 def _helix_record(run: Run) -> HelixRecord | None:
@@ -76,23 +102,27 @@ def summary(run: Run) -> str:
     """The closing table of a run that has ended."""
     result = _result(run)
     head = (
-        f"{_title(run)}: {result['status']} after {result['steps']:,} steps and "
+        f"{plain_text(_title(run))}: {result['status']} after {result['steps']:,} steps and "
         f"{duration(result['wall_seconds'])} on {result['device']}."
     )
     if (test := result["test"]) is None:
         return f"{head}\n\nThe loss or the weights stopped being finite. Try a lower --lr."
     extra = {_LABELS.get(name, name): count for name, count in _extra_scores(test)[0].items()}
     counts: dict[str, Count] = {**test["cells"], "all": test, **extra}
+    counts |= {f"{name}, beyond training": c for name, c in test.get("beyond", {}).items()}
     rows = [_accuracy_row(name, count) for name, count in counts.items() if count["total"]]
     mse = "undefined" if test["mse"] is None else f"{test['mse']:.4g}"
     lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
+    scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
+    if isinstance(run.task, Modular):
+        trained = f"It trained on {len(run.problems('train')):,} of the {run.task.pairs:,} pairs."
+        return "\n\n".join([f"{head} {trained}", scores, measures_table(run.plan, run.history)])
     if helix := _helix_record(run):
         lines += map(verdict_sentence, helix["periodicity"])
         lines.append(
             f"The circle explains {helix['circular']:.1%} of the variance, and the line "
             f"{helix['linear']:.1%}."
         )
-    scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
     return "\n\n".join([head, scores, " ".join(lines)])
 
 
@@ -114,9 +144,12 @@ def _learning_section(run: Run) -> str:
         midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
         sharpness = f"{found.test.sharpness:.1f}" if found.test else "–"
         rows.append([cell, *midpoints, sharpness, found.kind, _collapses_cell(found.collapses)])
+    figure = "![accuracy by cell](accuracy.png)"
+    if isinstance(run.task, Modular):
+        figure = f"![progress measures](progress.png)\n\n{measures_note(run.task)}"
     return (
-        "## Learning\n\n![accuracy by cell](accuracy.png)\n\n"
-        f"Each point scores up to {PROBES} test problems of a cell. "
+        f"## Learning\n\n{figure}\n\n"
+        f"Each point scores up to {run.task.probes or PROBES:,} test problems of a cell. "
         "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "
         "A collapse is a large fall in training or test accuracy after it has risen.\n\n"
         + table(
@@ -133,7 +166,7 @@ def _errors_section(test: Scores) -> str:
             [_accuracy_row(name, count) for name, count in counts.items() if count["total"]],
         )
         for score, counts in _extra_scores(test)[1].items()
-        if counts
+        if counts and score != "beyond"  # the summary has those
     ]
     listed = f"`{WRONG}` lists the {test['total'] - test['correct']:,} wrong answers."
     return "\n\n".join(["## Errors", *tables, listed])
@@ -151,20 +184,31 @@ def _write_accuracies(run: Run, test: Scores) -> None:
     write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
 
 
+def _draw_learning(run: Run, title: str) -> None:
+    if isinstance(run.task, Modular):
+        save_figure(progress_figure(run.history, title), run.folder / "progress")
+        return
+    embeddings = [run.embeddings(row["step"]) for row in run.history]
+    figure = accuracy_figure(run.history, run.plan.phase_change, title, embeddings)
+    save_figure(figure, run.folder / "accuracy")
+
+
 def write_report(run: Run) -> None:
-    plan, result, title = run.plan, _result(run), _title(run)
+    plan, result, title = run.plan, _result(run), literal(_title(run))
     settings = plan.settings
-    parts = [f"# {title}", summary(run)]
+    parts = [f"# {plain_text(_title(run))}", summary(run)]
+    if settings.from_run is not None:
+        parts.append(f"Training started from the weights of {plain_text(settings.from_run)}.")
     published = DEPTH.get((settings.width, settings.layers))
+    if plan.user.model or settings.heads != 4 or plan.model_config.ffn_width != 4 * settings.width:
+        published = None
     if published and isinstance(run.task, ThreeDigits) and settings.operation == "add":
         parts.append(
             f"Kumadaki and Yoshinaga report {published[3]}% for a model of this size, trained on "
             "all cells at once with L2R tokens and the `paper` recipe."
         )
     if run.history:
-        embeddings = [run.embeddings(row["step"]) for row in run.history]
-        figure = accuracy_figure(run.history, plan.phase_change, title, embeddings)
-        save_figure(figure, run.folder / "accuracy")
+        _draw_learning(run, title)
         parts.append(_learning_section(run))
     if test := result["test"]:
         _write_accuracies(run, test)
@@ -173,5 +217,7 @@ def write_report(run: Run) -> None:
     if helix := _helix_record(run):
         save_figure(verdict_figure(run.embeddings(), helix, title), run.folder / "helix")
         parts.append(f"## Helix\n\n{helix_summary(helix)}\n\n![helix](helix.png)")
-    parts.append("Repeat this run with `python -m grokadd.run --config config.json --out NEW`.")
+    own = "".join(f" --{part} MODULE:NAME" for part in plan.user.records)
+    repeat = f"python -m grokadd.run --config config.json{own} --out NEW"
+    parts.append(f"Repeat this run with `{repeat}`.")
     write_atomic(run.folder / REPORT, "\n\n".join(parts) + "\n")

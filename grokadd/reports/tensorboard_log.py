@@ -1,12 +1,15 @@
 """A run's history as TensorBoard scalars."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from grokadd.storage.records import Evaluation
 from smoothrate._runkit.checks import InputError
+
+_OPTIONAL = ("weight_norm", "restricted_loss", "excluded_loss", "gini")
 
 
 def check_tensorboard() -> None:
@@ -27,7 +30,11 @@ def tensorboard_log(
 
         def log(row: Evaluation) -> None:
             scalars = {"loss": row["loss"], "helix_r2": row["helix_r2"]}
+            measures: Mapping[str, Any] = row
+            scalars |= {name: measures[name] for name in _OPTIONAL if name in row}
             for split in ("train", "validation", "test"):
+                if "loss" in row[split]:
+                    scalars[f"loss/{split}"] = row[split]["loss"]
                 scalars[f"accuracy/{split}"] = row[split]["accuracy"]
                 for cell, count in row[split]["cells"].items():
                     scalars[f"{split}/{cell}"] = count["correct"] / count["total"]

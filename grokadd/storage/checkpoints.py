@@ -51,7 +51,8 @@ def _checksum(tensors: Tensors, notes: str) -> str:
 
 
 def save_tensors(path: Path, tensors: Tensors, notes: str = "") -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Copies, since safetensors refuses tied weights.
+    tensors = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
     header = {"format": str(FORMAT), "notes": notes, "sha256": _checksum(tensors, notes)}
     write_atomic(path, save(tensors, header))
 

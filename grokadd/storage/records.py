@@ -2,6 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from grokadd.analysis.progress_measures import FourierMeasures
 from grokadd.analysis.scoring import Scores
 from grokadd.tasks.task import Count
 
@@ -9,15 +10,16 @@ from grokadd.tasks.task import Count
 class SplitScores(TypedDict):
     accuracy: float  # the cells' accuracies, weighted by their sizes
     cells: dict[str, Count]
-    loss: NotRequired[float]  # on validation, under a recipe that stops early
+    loss: NotRequired[float]  # with a modulus; and on validation, under a recipe that stops early
 
 
-class Evaluation(TypedDict):
+class Evaluation(FourierMeasures):
     step: int
     epoch: float
     phase: int
     loss: float  # the mean over the steps since the evaluation before
     helix_r2: float
+    weight_norm: NotRequired[float]  # of all parameters together; early folders lack it
     train: SplitScores
     validation: SplitScores
     test: SplitScores

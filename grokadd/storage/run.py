@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from grokadd.analysis.patching import intervene
 from grokadd.analysis.scoring import decode
 from grokadd.analysis.tracing import Edit, Trace, trace_model
 from grokadd.config.plan import KIND, RunPlan, plan_from_config
 from grokadd.config.settings import Settings
+from grokadd.config.user_code import Factory, UserCode, user_code
 from grokadd.models.engines import TorchEngine
-from grokadd.models.transformer import Transformer, build_model
+from grokadd.models.model import Model
+from grokadd.models.transformer import Transformer
+from grokadd.models.user_model import as_model, own_module
 from grokadd.storage.checkpoints import Tensors
 from grokadd.storage.files import (
     EMBEDDINGS,
@@ -28,7 +32,9 @@ from grokadd.storage.files import (
     read_result,
 )
 from grokadd.storage.kept import kept_steps, read_kept
+from grokadd.storage.new_models import new_model
 from grokadd.storage.records import Evaluation, RunResult
+from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
 from grokadd.tasks.splits import only, stacked
 from grokadd.tasks.task import Problems, Task
@@ -48,7 +54,8 @@ class Run:
 
     Attributes:
         folder: Where the run is stored.
-        model: A torch module from tokens to logits, on the CPU and in evaluation mode.
+        model: A torch module from tokens to logits, on the CPU and in evaluation mode. It is a
+            `Transformer`, or what a user's factory returned.
         history: The rows of `metrics.jsonl`, one for each evaluation.
         result: The contents of `result.json`; None until the run has ended.
         plan: The settings, with the recipe, the task and the model's sizes that follow from them.
@@ -57,7 +64,7 @@ class Run:
     """
 
     folder: Path
-    model: Transformer = field(repr=False)
+    model: nn.Module = field(repr=False)
     history: list[Evaluation] = field(repr=False)
     result: RunResult | None = field(repr=False)
     plan: RunPlan = field(repr=False)
@@ -75,6 +82,19 @@ class Run:
         return self.plan.task
 
     @property
+    def network(self) -> Model:
+        """`model`, with the methods that scoring and analysis ask of any model."""
+        return as_model(self.model, self.task)
+
+    def _transformer(self, wanted: str) -> Transformer:
+        if not isinstance(self.model, Transformer):
+            raise InputError(
+                f"{wanted} needs the built-in transformer, and this run has its own model; "
+                "put torch hooks on run.model"
+            )
+        return self.model
+
+    @property
     def kept_steps(self) -> list[int]:
         """The steps whose weights `keep_every` kept, which `load_run` opens."""
         return kept_steps(self.folder)
@@ -88,7 +108,8 @@ class Run:
         Returns:
             The model's answer to each; None where it gives no number.
         """
-        return decode(TorchEngine(self.model), self.task, read_typed(self.task, problems).operands)
+        operands = read_typed(self.task, problems).operands
+        return decode(TorchEngine(self.network), self.task, operands)
 
     def encode(self, problems: Iterable[str]) -> torch.Tensor:
         """Spell problems as the model reads them.
@@ -101,7 +122,7 @@ class Run:
             Tokens (problems, length) for `model`, padded on the right with `task.pad_token`.
         """
         tokens = read_typed(self.task, problems).encode().tokens
-        return torch.from_numpy(tokens).long().to(self.model.device)
+        return torch.from_numpy(tokens).long().to(self.network.device)
 
     def trace(
         self,
@@ -122,7 +143,7 @@ class Run:
             A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its
             edit. All are tensors without gradients, and shorter problems are padded on the right.
         """
-        return trace_model(self.model, self.encode(problems), edits, names)
+        return trace_model(self._transformer("trace"), self.encode(problems), edits, names)
 
     def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
         """The residual stream after each layer, at the tokens `BOS a + b =`.
@@ -142,11 +163,12 @@ class Run:
 
     @torch.no_grad()
     def _prompt_streams(self, problems: Problems) -> NDArray[np.float32]:
+        model = self._transformer("the residual stream")
         prompts = TypedProblems(self.task, problems, [None] * len(problems)).encode()
         values = prompts.tokens.size * self.settings.width * self.settings.layers
         check_integer("layers × problems × tokens × width", values, 1, MAX_ACTIVATIONS)
-        tokens = torch.from_numpy(prompts.tokens).long().to(self.model.device)
-        streams = torch.stack(self.model.eval().residual_streams(tokens)).cpu().numpy()
+        tokens = torch.from_numpy(prompts.tokens).long().to(model.device)
+        streams = torch.stack(model.eval().residual_streams(tokens)).cpu().numpy()
         streams[:, np.arange(tokens.shape[1]) > prompts.stop[:, None]] = np.nan
         return streams
 
@@ -163,7 +185,7 @@ class Run:
         return self._prompt_streams(problems)[:, :, position]
 
     def embeddings(self, step: int | None = None) -> NDArray[np.float32]:
-        """The embeddings of the number tokens, 0 to 99.
+        """The embeddings of the number tokens: 0 to 99, the ten digits, or the residues.
 
         Arguments:
             step: The step of an evaluation in `history`; by default the model as it is.
@@ -172,7 +194,7 @@ class Run:
             (numbers, width).
         """
         if step is None:
-            return self.model.number_embeddings(self.task.number_tokens).numpy()
+            return self.network.number_embeddings(self.task.number_tokens).numpy()
         if str(step) not in self.snapshots:
             raise InputError(f"step {step!r} was not evaluated; take a step from run.history")
         return self.snapshots[str(step)].numpy().copy()
@@ -184,7 +206,7 @@ class Run:
             split: "train", "validation" or "test".
 
         Returns:
-            Their operands, (problems, 2), cell by cell.
+            Their operands, (problems, 2), cell by cell; a fixed sample if the task draws them.
         """
         check_choice("split", split, SPLITS)
         return stacked(self.plan.problems(split))
@@ -198,8 +220,13 @@ class Run:
         Returns:
             Accuracies on test problems of the trained cells, as `helix --patch --json` prints them.
         """
+        if isinstance(self.task, Modular) or self.plan.user.task is not None:
+            raise InputError(
+                "patching moves the last decimal digit of b, which this run's task does not "
+                "spell; drop --patch"
+            )
         problems = stacked(only(self.plan.problems("test"), self.settings.cells))
-        return intervene(self.model, self.task, problems, periods)
+        return intervene(self._transformer("patching"), self.task, problems, periods)
 
 
 def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
@@ -213,18 +240,40 @@ def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
     return curves
 
 
-def load_run(folder: str | PathLike[str], step: int | None = None) -> Run:
-    """Open a run folder, without writing to it.
+def load_run(
+    folder: str | PathLike[str],
+    step: int | None = None,
+    *,
+    task: Task | None = None,
+    model: Factory | None = None,
+) -> Run:
+    """Open a run folder, without writing to it, and without running any code that it names.
 
     Arguments:
         folder: What `train` or `python -m grokadd.run` got as `out`.
         step: Open the weights of this step, which `keep_every` kept; by default the latest.
+        task: The task that `train` was given, if any. One that gives other problems is refused.
+        model: The factory that `train` was given, if any. A changed one gets a warning.
 
     Returns:
         The `Run`. An unfinished one opens at its latest checkpoint.
     """
     path = as_path("folder", folder)
-    plan = plan_from_config(read_config(path / CONFIG, KIND))
+    return read_run(path, _stored_plan(path, user_code(task, model)), step)
+
+
+def _stored_plan(folder: Path, user: UserCode) -> RunPlan:
+    config = read_config(folder / CONFIG, KIND)
+    changes = user.changes(config)
+    if "task" in changes:
+        raise InputError(f"{folder} has another task ({changes['task']}); give the one it had")
+    if "model" in changes:  # as with hooks added for an analysis; the weights must still fit
+        _log.warning("note: %s had another model (%s)", folder, changes["model"])
+    return plan_from_config(config, user=user)
+
+
+def read_run(path: Path, plan: RunPlan, step: int | None = None) -> Run:
+    """`load_run`, for a caller that has the folder's plan."""
     result = None
     if (path / RESULT).exists():
         result = read_result(path, plan)
@@ -237,10 +286,14 @@ def load_run(folder: str | PathLike[str], step: int | None = None) -> Run:
         raise InputError(f"{path} holds no weights yet; let its training run first")
     if step is not None and step != latest:
         weights = read_kept(path, step)
-    model = build_model(plan.model_config).eval()
+    model = own_module(new_model(plan)).cpu().eval()
     try:
         model.load_state_dict(weights)
     except RuntimeError:
+        if plan.user.model is not None:
+            raise InputError(
+                f"the weights in {path} do not fit this model; give the one that it had"
+            ) from None
         raise DamagedFile(f"the weights in {path} do not fit its {CONFIG}; restore it") from None
     return Run(
         path, model, history, result, plan, embeddings, latest if step is None else int(step)

@@ -100,7 +100,7 @@ def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
     """Check a command's settings, by themselves and against the folder."""
     check_choice("study", study, [*STUDIES, "all"])
     settings = build(StudySettings, values)
-    check_choice("recipe", settings.recipe, RECIPES)
+    check_choice("recipe", settings.recipe, [name for name in RECIPES if name != "modular"])
     check_integer("repeats", settings.repeats, 1, MAX_REPEATS)
     design = reconciled(folder, settings, tuple(STUDIES) if study == "all" else (study,))
     design.plans(design.asked)  # refuses settings that no run can follow

@@ -1,12 +1,39 @@
 """The problems that one run trains and is scored on, group by group."""
 
 from collections.abc import Collection
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from grokadd.tasks.names import CELLS, OPERANDS
 from grokadd.tasks.task import Count, Marks, Problems, Task, count
 
 Grouped = dict[str, Problems]  # by group, in the order of the task's groups
+
+
+def _shuffle_keys(ids: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    # SplitMix64. Stored runs name their split by its seed, and NumPy's streams may change.
+    keys = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+@lru_cache(maxsize=2 * len(CELLS))
+def shuffled_pairs(first: range, second: range, seed: int) -> Problems:
+    """Every pair of operands from two ranges below `OPERANDS`."""
+    ids = np.add.outer(OPERANDS * np.array(first), second).ravel()
+    problems = np.stack(np.divmod(ids[np.argsort(_shuffle_keys(ids, seed))], OPERANDS), axis=1)
+    problems.flags.writeable = False  # every caller shares it
+    return problems
+
+
+def count_unmirrored(problems: Problems, correct: Marks, trained: Problems) -> Count:
+    """Over the pairs, of operands below `OPERANDS`, whose mirror image was not trained on."""
+    seen = np.zeros((OPERANDS, OPERANDS), bool)
+    seen[trained[:, 0], trained[:, 1]] = True
+    return count(correct[~seen[problems[:, 1], problems[:, 0]]])
 
 
 def kept_size(size: int, fraction: float) -> int:

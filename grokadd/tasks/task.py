@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grokadd.tasks.sequences import Sequences, TokenRows, join
+from smoothrate._runkit.checks import InputError
 
 Problems = NDArray[Any]  # (problems, operands): int64, or Python integers where those overflow
 Answers = NDArray[Any]  # (problems,), likewise
@@ -56,6 +57,7 @@ class Task(ABC):
         curriculum_groups: The groups of a curriculum's first phase; empty if the task has none.
         operand_names: A name for each column of a problem.
         drawn: Whether training problems come from `draw`, because there are too many to list.
+        probes: The most problems of a group and split that an evaluation scores; by default 200.
     """
 
     vocabulary: int
@@ -68,6 +70,7 @@ class Task(ABC):
     curriculum_groups: tuple[str, ...] = ()
     operand_names: tuple[str, ...] = ("a", "b")
     drawn: bool = False
+    probes: int | None = None
 
     @abstractmethod
     def problems(self, split: str, group: str, seed: int) -> Problems:
@@ -133,7 +136,26 @@ class Task(ABC):
         """
         return {}
 
+    def beyond(self, seed: int) -> Mapping[str, Problems]:
+        """Problems unlike any in training, such as longer ones, by name. They are scored apart."""
+        return {}
+
     def encode(self, problems: Problems) -> Sequences:
         """Each problem's prompt and true reply, scored on the reply."""
         replies = self.replies(problems, self.answers(problems))
-        return join(self.prompts(problems), replies, self.pad_token)
+        sequences = join(self.prompts(problems), replies, self.pad_token)
+        # The kernels do not check their indices.
+        tokens, name = sequences.tokens, type(self).__name__
+        if len(strays := tokens[(tokens < 0) | (tokens >= self.vocabulary)]):
+            raise InputError(
+                f"{name} uses token {strays[0]}, and its vocabulary is {self.vocabulary}; keep "
+                "tokens from 0 to vocabulary − 1"
+            )
+        if tokens.shape[1] > self.max_length:
+            raise InputError(
+                f"{name} spells a problem in {tokens.shape[1]} tokens, and its max_length is "
+                f"{self.max_length}; raise that"
+            )
+        if (sequences.first < 0).any():
+            raise InputError(f"{name} gives an empty prompt; give at least one token")
+        return sequences

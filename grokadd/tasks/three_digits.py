@@ -6,16 +6,15 @@ The groups are the nine cells: the problems whose operands have given numbers of
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grokadd.tasks.carries import carry_counts
-from grokadd.tasks.names import CELLS, DIRECTIONS, IMBALANCED_MIX, OPERANDS, SIGNS
+from grokadd.tasks.names import CELLS, DIRECTIONS, IMBALANCED_MIX
 from grokadd.tasks.questions import parse_question
 from grokadd.tasks.sequences import Tokens
-from grokadd.tasks.task import Answers, Count, Marks, Problems, Task, count
+from grokadd.tasks.splits import count_unmirrored, shuffled_pairs
+from grokadd.tasks.task import Answers, Count, Marks, Problems, Task
 from grokadd.tasks.tokens import (
     BOS,
     EOS,
@@ -29,30 +28,13 @@ from grokadd.tasks.tokens import (
 )
 from smoothrate._runkit.checks import check_choice
 
-_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _NUMBERS_OF_LENGTH = {"1": range(10), "2": range(10, 100), "3": range(100, 1000)}
 _TENTHS = {"train": (0, 8), "validation": (8, 9), "test": (9, 10)}
 
 
 def _operand_ranges(cell: str) -> tuple[range, range]:
     return _NUMBERS_OF_LENGTH[cell[0]], _NUMBERS_OF_LENGTH[cell[3]]
-
-
-def _shuffle_keys(ids: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
-    # SplitMix64. Stored runs name their split by its seed, and NumPy's streams may change.
-    keys = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
-
-
-@lru_cache(maxsize=2 * len(CELLS))
-def _shuffled_cell(cell: str, seed: int) -> Problems:
-    first, second = _operand_ranges(cell)
-    ids = np.add.outer(OPERANDS * np.array(first), second).ravel()
-    problems = np.stack(np.divmod(ids[np.argsort(_shuffle_keys(ids, seed))], OPERANDS), axis=1)
-    problems.flags.writeable = False  # every caller shares it
-    return problems
 
 
 def _column(token: int, rows: int) -> Tokens:
@@ -81,11 +63,11 @@ class ThreeDigits(Task):
     curriculum_groups = IMBALANCED_MIX
 
     def __post_init__(self) -> None:
-        check_choice("operation", self.operation, SIGNS)
+        check_choice("operation", self.operation, OPERATORS)
         check_choice("tokens", self.direction, DIRECTIONS)
 
     def problems(self, split: str, group: str, seed: int) -> Problems:
-        cell = _shuffled_cell(group, seed)
+        cell = shuffled_pairs(*_operand_ranges(group), seed)
         start, stop = (tenths * len(cell) // 10 for tenths in _TENTHS[split])
         return cell[start:stop]
 
@@ -94,7 +76,7 @@ class ThreeDigits(Task):
         return len(first) * len(second) * _TENTHS["train"][1] // 10
 
     def answers(self, problems: Problems) -> Answers:
-        return _OPERATORS[self.operation](*problems.T)
+        return OPERATORS[self.operation](*problems.T)
 
     def prompts(self, problems: Problems) -> Tokens:
         a, b = (encode_numbers(operands, self.direction) for operands in problems.T)
@@ -115,9 +97,7 @@ class ThreeDigits(Task):
         self, problems: Problems, correct: Marks, trained: Problems
     ) -> Mapping[str, Count | Mapping[str, Count]]:
         """Accuracy where the mirror image (b, a) was not trained on, and by carries."""
-        seen = np.zeros((OPERANDS, OPERANDS), bool)
-        seen[trained[:, 0], trained[:, 1]] = True
         return {
-            "unmirrored": count(correct[~seen[problems[:, 1], problems[:, 0]]]),
+            "unmirrored": count_unmirrored(problems, correct, trained),
             "carries": carry_counts(problems, correct, self.operation),
         }

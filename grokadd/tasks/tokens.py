@@ -34,7 +34,11 @@ def encode_number(number: int, direction: str = "l2r") -> list[int]:
     """
     check_integer("number", number, -(10**18), 10**18)
     check_choice("direction", direction, DIRECTIONS)
-    digits = str(abs(int(number)))
+    pieces = cut_digits(str(abs(int(number))), direction)
+    return [OPERATOR, *pieces] if number < 0 else pieces
+
+
+def cut_digits(digits: str, direction: str) -> list[int]:
     pieces: list[int] = []
     while digits:
         pair = digits[:2] if direction == "l2r" else digits[-2:]
@@ -45,7 +49,7 @@ def encode_number(number: int, direction: str = "l2r") -> list[int]:
         else:
             pieces.insert(0, int(digits[-size:]))
             digits = digits[:-size]
-    return [OPERATOR, *pieces] if number < 0 else pieces
+    return pieces
 
 
 def encode_numbers(numbers: NDArray[np.int64], direction: str) -> Tokens:

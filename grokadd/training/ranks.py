@@ -50,9 +50,11 @@ class Ranks:
         """This rank's part of a global batch."""
         return slice(size * self.rank // self.count, size * (self.rank + 1) // self.count)
 
-    def wrap(self, module: nn.Module) -> nn.Module:
+    def wrap(self, module: nn.Module, some_unused: bool = False) -> nn.Module:
         """DDP fixes the set of trained parameters, so wrap again after freezing one."""
-        return module if self.count == 1 else nn.parallel.DistributedDataParallel(module)
+        if self.count == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=some_unused)
 
 
 @contextmanager

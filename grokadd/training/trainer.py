@@ -1,20 +1,24 @@
 """Updates and evaluations. No I/O: `experiments/single_run.py` decides when to save."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from grokadd.analysis.helix_fit import helix_r2
+from grokadd.analysis.progress_measures import FourierMeasures, cross_entropy, fourier_measures
 from grokadd.analysis.scoring import mark, mean_loss
 from grokadd.config.plan import RunPlan
 from grokadd.models.engines import Engine
 from grokadd.storage.checkpoints import Checkpoint, Progress, Tensors
 from grokadd.storage.records import Evaluation, SplitScores
+from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
 from grokadd.tasks.splits import counts_by_group, only, stacked
+from grokadd.tasks.task import Problems
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
@@ -32,6 +36,11 @@ def has_stalled(losses: list[float], window: int) -> bool:
     return bool(np.mean(losses[-2 * window : -window]) - np.mean(losses[-window:]) < STOP_GAIN)
 
 
+def _has_finite_losses(row: Evaluation) -> bool:
+    losses = [scores.get("loss", 0) for scores in (row["train"], row["validation"], row["test"])]
+    return math.isfinite(sum(losses) + row.get("restricted_loss", 0))
+
+
 class _Objective(nn.Module):
     """The loss as a module that owns the parameters, which is what DDP wraps."""
 
@@ -43,6 +52,11 @@ class _Objective(nn.Module):
         return self.engine.summed_loss(batch, seed, offset)
 
 
+class _Batch(NamedTuple):
+    mine: Any  # this rank's part, as the engine takes it
+    scored_tokens: int  # in the whole
+
+
 class Trainer:
     def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks) -> None:
         self.plan, self.recipe, self.task = plan, plan.recipe, plan.task
@@ -52,10 +66,13 @@ class Trainer:
         self.embeddings: Tensors = {}
         self.splits = {split: plan.problems(split) for split in SPLITS}
         self.probes = {
-            split: {cell: problems[:PROBES] for cell, problems in cells.items()}
+            split: {
+                cell: problems[: self.task.probes or PROBES] for cell, problems in cells.items()
+            }
             for split, cells in self.splits.items()
         }
         self._phase = 0
+        self._full_batch: _Batch | None = None
 
     def checkpoint(self) -> Checkpoint:
         weights = dict(self.model.state_dict())
@@ -75,30 +92,38 @@ class Trainer:
         self._phase = phase
         cells = plan.first_cells if self.progress.step < plan.phase_change else plan.settings.cells
         self.sampler = make_sampler(plan, cells, derive_seed(plan.settings.seed, "batches", phase))
-        self.model.embedding.requires_grad_(phase == 1 or plan.settings.curriculum != "frozen")
+        if phase == 2 and plan.settings.curriculum == "frozen":
+            self.model.embedding.requires_grad_(False)
         self._objective = nn.Module()  # the old wrapper must drop its hooks first
-        self._objective = self.ranks.wrap(_Objective(self.engine))
+        self._objective = self.ranks.wrap(_Objective(self.engine), self.model.users_own)
 
     def _block_end(self) -> int:
         step, plan = self.progress.step, self.plan
         marks = [(step // size + 1) * size for size in (BLOCK, plan.eval_every)]
         return min(mark for mark in (*marks, plan.phase_change, plan.steps) if mark > step)
 
+    def _prepare(self, steps: range) -> list[_Batch]:
+        origin = self.plan.phase_change if self._phase == 2 else 0
+        problems = np.concatenate([self.sampler.batch(step - origin) for step in steps])
+        block, size = self.task.encode(problems).scoring(self.recipe.answer_only), self.recipe.batch
+        wholes = [block[start : start + size] for start in range(0, len(block), size)]
+        parts = self.engine.batches([whole[self.ranks.share(size)] for whole in wholes])
+        scored_tokens = (int((whole.stop - whole.first).sum()) for whole in wholes)
+        return list(map(_Batch, parts, scored_tokens))
+
+    def _batches(self, steps: range) -> list[_Batch]:
+        if self._full_batch is None and self.plan.trains_on_all_at_once:
+            (self._full_batch,) = self._prepare(steps[:1])
+        return self._prepare(steps) if self._full_batch is None else [self._full_batch] * len(steps)
+
     def train_block(self, limit: int = BLOCK) -> Tensor:
         """Take the next few steps. Returns this rank's part of their summed mean losses."""
         self._enter_phase()
         steps = range(self.progress.step, self._block_end())[:limit]
-        origin = self.plan.phase_change if self._phase == 2 else 0
-        problems = np.concatenate([self.sampler.batch(step - origin) for step in steps])
-        block, size = self.task.encode(problems).scoring(self.recipe.answer_only), self.recipe.batch
-        whole_batches = [block[start : start + size] for start in range(0, len(block), size)]
-        mine = self.ranks.share(size)
-        batches = self.engine.batches([whole[mine] for whole in whole_batches])
-        losses = []
-        for step, batch, whole in zip(steps, batches, whole_batches, strict=True):
+        offset, losses = self.ranks.share(self.recipe.batch).start, []
+        for step, batch in zip(steps, self._batches(steps), strict=True):
             seed = derive_seed(self.plan.settings.seed, "dropout", step)
-            scored_tokens = int((whole.stop - whole.first).sum())
-            loss = self._objective(batch, seed, mine.start) / scored_tokens
+            loss = self._objective(batch.mine, seed, offset) / batch.scored_tokens
             (loss * self.ranks.count).backward()  # DDP averages over ranks, and we need the sum
             self.optimizer.step(self.recipe.lr_at(step, self.plan.steps), self.engine.each)
             losses.append(loss.detach())
@@ -124,6 +149,20 @@ class Trainer:
         sizes = [len(problems) for problems in self.splits[split].values()]
         return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
 
+    def _logits(self, problems: Problems) -> NDArray[np.float32]:
+        return self.engine.logits(self.task.encode(problems))
+
+    def _add_modular_measures(self, row: Evaluation, task: Modular, embedding: Tensor) -> None:
+        for split in ("train", "test"):
+            problems = stacked(self.probes[split])
+            row[split]["loss"] = cross_entropy(self._logits(problems), task.answers(problems))
+        trained = stacked(self.probes["train"])
+        measures = fourier_measures(self._logits, task, embedding.numpy(), trained)
+        cast(FourierMeasures, row).update(measures)
+
+    def _weight_norm(self) -> float:
+        return math.hypot(*(p.detach().double().norm().item() for p in self.model.parameters()))
+
     def evaluate(self) -> Progress:
         """Add a row to the history, and note whether the run ends here."""
         progress, plan = self.progress, self.plan
@@ -135,6 +174,7 @@ class Trainer:
             "phase": self._phase,
             "loss": sum(progress.losses) / since,
             "helix_r2": helix_r2(embedding) if embedding.diff(dim=0).any() else 0.0,
+            "weight_norm": self._weight_norm(),
             "train": self._probe("train"),
             "validation": self._probe("validation"),
             "test": self._probe("test"),
@@ -142,10 +182,13 @@ class Trainer:
         if self.recipe.early_stop:
             problems = stacked(only(self.splits["validation"], plan.settings.cells))
             loss = mean_loss(self.engine, self.task, problems, self.recipe.answer_only)
-            if not math.isfinite(loss):
-                progress.ending = "diverged"
-                return progress
             row["validation"]["loss"] = loss
+        if isinstance(self.task, Modular):
+            with np.errstate(all="ignore"):  # divergence is read from the losses
+                self._add_modular_measures(row, self.task, embedding)
+        if not _has_finite_losses(row):
+            progress.ending = "diverged"
+            return progress
         progress.losses = []
         progress.history.append(row)
         self.embeddings[str(progress.step)] = embedding
