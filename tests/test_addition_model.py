@@ -13,11 +13,15 @@ from grokadd.models.config import ModelConfig
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.fused import kernels
 from grokadd.models.fused.engine import FusedEngine
+from grokadd.models.fused.products import add_gradients, multiply, tile_for
 from grokadd.models.transformer import build_model
 from grokadd.tasks.sequences import Sequences
 from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.tasks.tokens import EOS, PAD
-from grokadd.training.optimizer import Optimizer, orthogonalise
+from grokadd.training.fused_steps import FusedStepper, orthogonalise_tiled
+from grokadd.training.optimizer import Optimizer, orthogonalise, orthogonalise_any
+from grokadd.training.ranks import Ranks
+from grokadd.training.steps import AutogradStepper, Step
 from grokadd.training.trainer import has_stalled
 
 RNG = np.random.default_rng(0)
@@ -73,8 +77,9 @@ def test_loss_and_gradients_match_stock_layers(architecture, answer_only, fastes
     [
         {"vocabulary": 300, "max_length": 40, "width": 16, "heads": 4, "ffn": 24},
         {"vocabulary": 9, "max_length": 3, "width": 1024, "heads": 256, "ffn": 4},
+        {"vocabulary": 9, "max_length": 6, "width": 18, "heads": 3, "ffn": 64},
     ],
-    ids=["long", "wide"],
+    ids=["long", "wide", "odd"],
 )
 def test_the_fused_engine_takes_its_sizes_from_the_config(sizes):
     model, length = busy_model("prenorm", layers=1, **sizes), sizes["max_length"]
@@ -86,6 +91,52 @@ def test_the_fused_engine_takes_its_sizes_from_the_config(sizes):
         found = loss_and_gradients(model, engine.summed_loss(batch, seed=0))
     for mine, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
         assert (mine - theirs).norm() <= 2e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize("width", [16, 64, 24], ids=["narrow tile", "widest tile", "BLAS"])
+def test_products_and_their_epilogues_match_numpy(width):
+    tile, rng = tile_for(width, 2 * width), np.random.default_rng(0)
+    assert (tile is None) == (width == 24)
+    for rows in [*range(1, 8), 131]:  # every short last tile, and several blocks of a sum
+        x = rng.standard_normal((rows, width), np.float32)
+        weight = rng.standard_normal((width, 2 * width), np.float32)
+        addend, factor = rng.standard_normal((2, rows, 2 * width), np.float32)
+        out = np.full((rows + 1, 2 * width), 7, np.float32)
+        multiply(x, weight, out[:rows], tile, weight[0], addend, factor)
+        assert out[:rows] == pytest.approx((x @ weight + weight[0] + addend) * factor, abs=1e-4)
+        assert (out[rows] == 7).all()
+        d_weight, d_bias = np.ones((2 * width, width), np.float32), np.ones(2 * width, np.float32)
+        add_gradients(addend, x, d_weight, d_bias, tile)
+        np.testing.assert_allclose(d_weight, 1 + addend.T @ x, atol=1e-4)
+        np.testing.assert_allclose(d_bias, 1 + addend.sum(axis=0), atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 16), (2, 64, 16), (2, 16, 64)])
+def test_tiled_newton_schulz_matches_the_plain_one(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    found = orthogonalise_tiled(matrices, tile_for(16, 64))
+    torch.testing.assert_close(found, orthogonalise_any(matrices), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("recipe", "frozen"), [(FAST, False), (FAST, True), (PAPER, False)])
+def test_fused_steps_match_autograd_and_the_plain_optimiser(recipe, frozen):
+    steps = [Step(ANSWERS[i::4], i, 0.01 / (i + 1)) for i in range(4)]
+    start, states = busy_model(recipe.architecture).state_dict(), []
+    for fused in (True, False):
+        model = busy_model(recipe.architecture)
+        optimizer, cpu = Optimizer(model, recipe), Ranks(torch.device("cpu"))
+        AutogradStepper(TorchEngine(model), optimizer, cpu).take(steps[:1])  # a state to take over
+        model.embedding.requires_grad_(not frozen)
+        with open_engine(model, 2) as engine:
+            plain = AutogradStepper(TorchEngine(model), optimizer, cpu)
+            loss = (FusedStepper(engine, optimizer) if fused else plain).take(steps[1:])
+        moves = {name: value - start[name] for name, value in model.state_dict().items()}
+        states.append({"loss": loss, **moves, **optimizer.tensors()})
+    assert states[0].keys() == states[1].keys()
+    for name, expected in states[1].items():
+        # A key's bias has no gradient but rounding noise, which Adam scales up.
+        if not name.endswith("qkv.bias"):
+            assert (states[0][name] - expected).norm() <= 2e-3 * expected.norm(), name
 
 
 def test_dropout_keys_are_those_of_stored_runs_and_differ_past_32_positions():

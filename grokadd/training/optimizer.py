@@ -3,10 +3,13 @@
 Muon (Jordan et al., 2024) steps along the momentum with its singular values pushed towards 1.
 Unlike `torch.optim.Muon`, this one iterates in float32, since bfloat16 is tens of times slower on
 processors without it, and treats all matrices of one shape as a batch.
+
+`Optimizer` takes any model, and holds the state that is saved. `flat_optimizer.py` makes the same
+update faster.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -14,18 +17,24 @@ from torch import Tensor
 from grokadd.config.recipes import Recipe
 from grokadd.models.model import Model, ParameterGroup
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+QUINTIC, ITERATIONS, SMALLEST_NORM = (3.4445, -4.7750, 2.0315), 5, 1e-7
+BETA1, EPSILON = 0.9, 1e-8
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Newton–Schulz iteration on a batch (count, rows, columns) with rows ≤ columns."""
-    a, b, c = _QUINTIC
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(_ITERATIONS):
+    a, b, c = QUINTIC
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=SMALLEST_NORM)
+    for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def orthogonalise_any(matrices: Tensor) -> Tensor:
+    """`orthogonalise` for matrices of any shape."""
+    _, rows, columns = matrices.shape
+    return orthogonalise(matrices.mT).mT if rows > columns else orthogonalise(matrices)
 
 
 class MuonGroup:
@@ -45,8 +54,7 @@ class MuonGroup:
         self.momentum.lerp_(gradient, 1 - self.recipe.momentum)
         direction = gradient.lerp_(self.momentum, self.recipe.momentum)  # Nesterov
         _, rows, columns = direction.shape
-        update = orthogonalise(direction.mT).mT if rows > columns else orthogonalise(direction)
-        updates = update.reshape(len(self.parameters), -1, columns).unbind()
+        updates = orthogonalise_any(direction).reshape(len(self.parameters), -1, columns).unbind()
         torch._foreach_mul_(self.parameters, 1 - lr * self.recipe.weight_decay)
         torch._foreach_add_(self.parameters, updates, alpha=-lr * max(1, rows / columns) ** 0.5)
 
@@ -57,22 +65,32 @@ class Optimizer:
     def __init__(self, model: Model, recipe: Recipe) -> None:
         self.recipe, self.named = recipe, dict(model.named_parameters())
         self.muon: dict[str, MuonGroup] = {}
-        adamw_groups = []
-        lr_factors = {"embedding": recipe.embedding_rate, "other": recipe.head_rate}
+        self.lr_factors: dict[str, float] = {}  # of each parameter that AdamW updates
+        names = {parameter: name for name, parameter in self.named.items()}
+        by_role = {"embedding": recipe.embedding_rate, "other": recipe.head_rate}
         for group in model.parameter_groups():
-            if recipe.optimizer == "adamw":
-                adamw_groups.append({"params": group.parameters, "lr_factor": 1.0})
-            elif group.role == "matrix":
+            if recipe.optimizer == "muon" and group.role == "matrix":
                 self.muon[group.name] = MuonGroup(group, recipe)
             else:
-                factor = lr_factors[group.role]
-                adamw_groups.append({"params": group.parameters, "lr_factor": factor})
-        self.adamw = torch.optim.AdamW(
-            adamw_groups,
-            betas=(0.9, recipe.beta2),
-            weight_decay=recipe.weight_decay,
+                factor = by_role[group.role] if recipe.optimizer == "muon" else 1.0
+                self.lr_factors |= {names[parameter]: factor for parameter in group.parameters}
+        self.adamw_state: dict[str, dict[str, Tensor]] = {name: {} for name in self.lr_factors}
+
+    @cached_property
+    def adamw(self) -> torch.optim.AdamW:
+        """Built on first use, since that loads torch's compiler, which takes seconds."""
+        by_factor: dict[float, list[Tensor]] = {}
+        for name, factor in self.lr_factors.items():
+            by_factor.setdefault(factor, []).append(self.named[name])
+        adamw = torch.optim.AdamW(
+            [{"params": members, "lr_factor": factor} for factor, members in by_factor.items()],
+            betas=(BETA1, self.recipe.beta2),
+            eps=EPSILON,
+            weight_decay=self.recipe.weight_decay,
             fused=True,
         )
+        adamw.state.update({self.named[name]: state for name, state in self.adamw_state.items()})
+        return adamw
 
     def step(self, lr: float, each: Callable[..., Iterable[object]] = map) -> None:
         """Update at learning rate `lr`. `each` may map the independent parts over threads."""
@@ -88,16 +106,16 @@ class Optimizer:
     def tensors(self) -> dict[str, Tensor]:
         """The whole state, by name."""
         state = {f"muon/{kind}/momentum": group.momentum for kind, group in self.muon.items()}
-        for name, parameter in self.named.items():
-            for key, value in self.adamw.state.get(parameter, {}).items():
-                state[f"adamw/{name}/{key}"] = value
+        for name, entries in self.adamw_state.items():
+            state |= {f"adamw/{name}/{key}": value for key, value in entries.items()}
         return state
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Copies in place, since a `FlatOptimizer` may share the state's memory."""
         for path, value in tensors.items():
             owner, name, key = path.split("/")
             if owner == "muon":
                 self.muon[name].momentum.copy_(value)
             else:
-                parameter = self.named[name]
-                self.adamw.state[parameter][key] = value.to(parameter.device, copy=True)
+                blank = torch.empty_like(value, device=self.named[name].device)
+                self.adamw_state[name].setdefault(key, blank).copy_(value)

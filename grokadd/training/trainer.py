@@ -1,12 +1,12 @@
 """Updates and evaluations. No I/O: `experiments/single_run.py` decides when to save."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from grokadd.analysis.helix_fit import helix_r2
 from grokadd.analysis.progress_measures import FourierMeasures, cross_entropy, fourier_measures
@@ -17,11 +17,14 @@ from grokadd.storage.checkpoints import Checkpoint, Progress, Tensors
 from grokadd.storage.records import Evaluation, SplitScores
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
+from grokadd.tasks.sequences import Sequences
 from grokadd.tasks.splits import counts_by_group, only, stacked
 from grokadd.tasks.task import Problems
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
+from grokadd.training.steppers import make_stepper
+from grokadd.training.steps import Step, Stepper
 from smoothrate._runkit.seeds import derive_seed
 
 BLOCK = 10  # steps between two looks at the loss and at signals
@@ -41,22 +44,6 @@ def _has_finite_losses(row: Evaluation) -> bool:
     return math.isfinite(sum(losses) + row.get("restricted_loss", 0))
 
 
-class _Objective(nn.Module):
-    """The loss as a module that owns the parameters, which is what DDP wraps."""
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        self.model, self.engine = engine.model, engine
-
-    def forward(self, batch: Any, seed: int, offset: int) -> Tensor:
-        return self.engine.summed_loss(batch, seed, offset)
-
-
-class _Batch(NamedTuple):
-    mine: Any  # this rank's part, as the engine takes it
-    scored_tokens: int  # in the whole
-
-
 class Trainer:
     def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks) -> None:
         self.plan, self.recipe, self.task = plan, plan.recipe, plan.task
@@ -72,7 +59,8 @@ class Trainer:
             for split, cells in self.splits.items()
         }
         self._phase = 0
-        self._full_batch: _Batch | None = None
+        self._full_batch: Sequences | None = None
+        self._stepper: Stepper | None = None
 
     def checkpoint(self) -> Checkpoint:
         weights = dict(self.model.state_dict())
@@ -94,41 +82,44 @@ class Trainer:
         self.sampler = make_sampler(plan, cells, derive_seed(plan.settings.seed, "batches", phase))
         if phase == 2 and plan.settings.curriculum == "frozen":
             self.model.embedding.requires_grad_(False)
-        self._objective = nn.Module()  # the old wrapper must drop its hooks first
-        self._objective = self.ranks.wrap(_Objective(self.engine), self.model.users_own)
+        self._stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
 
     def _block_end(self) -> int:
         step, plan = self.progress.step, self.plan
         marks = [(step // size + 1) * size for size in (BLOCK, plan.eval_every)]
         return min(mark for mark in (*marks, plan.phase_change, plan.steps) if mark > step)
 
-    def _prepare(self, steps: range) -> list[_Batch]:
+    def _prepare(self, steps: range) -> list[Sequences]:
         origin = self.plan.phase_change if self._phase == 2 else 0
         problems = np.concatenate([self.sampler.batch(step - origin) for step in steps])
         block, size = self.task.encode(problems).scoring(self.recipe.answer_only), self.recipe.batch
-        wholes = [block[start : start + size] for start in range(0, len(block), size)]
-        parts = self.engine.batches([whole[self.ranks.share(size)] for whole in wholes])
-        scored_tokens = (int((whole.stop - whole.first).sum()) for whole in wholes)
-        return list(map(_Batch, parts, scored_tokens))
+        return [block[start : start + size] for start in range(0, len(block), size)]
 
-    def _batches(self, steps: range) -> list[_Batch]:
+    def _batches(self, steps: range) -> list[Sequences]:
         if self._full_batch is None and self.plan.trains_on_all_at_once:
             (self._full_batch,) = self._prepare(steps[:1])
         return self._prepare(steps) if self._full_batch is None else [self._full_batch] * len(steps)
 
-    def train_block(self, limit: int = BLOCK) -> Tensor:
-        """Take the next few steps. Returns this rank's part of their summed mean losses."""
+    def next_steps(self, limit: int = BLOCK) -> list[Step]:
+        """The next few steps. Whoever takes them adds their number to `progress.step`."""
         self._enter_phase()
         steps = range(self.progress.step, self._block_end())[:limit]
-        offset, losses = self.ranks.share(self.recipe.batch).start, []
-        for step, batch in zip(steps, self._batches(steps), strict=True):
-            seed = derive_seed(self.plan.settings.seed, "dropout", step)
-            loss = self._objective(batch.mine, seed, offset) / batch.scored_tokens
-            (loss * self.ranks.count).backward()  # DDP averages over ranks, and we need the sum
-            self.optimizer.step(self.recipe.lr_at(step, self.plan.steps), self.engine.each)
-            losses.append(loss.detach())
-        self.progress.step = steps.stop
-        return torch.stack(losses).sum()
+        return [
+            Step(
+                batch=batch,
+                dropout_seed=derive_seed(self.plan.settings.seed, "dropout", step),
+                lr=self.recipe.lr_at(step, self.plan.steps),
+            )
+            for step, batch in zip(steps, self._batches(steps), strict=True)
+        ]
+
+    def train_block(self, limit: int = BLOCK) -> Tensor:
+        """Take the next few steps. Returns this rank's part of their summed mean losses."""
+        steps = self.next_steps(limit)
+        self._stepper = self._stepper or make_stepper(self.engine, self.optimizer, self.ranks)
+        loss = self._stepper.take(steps)
+        self.progress.step += len(steps)
+        return loss
 
     def record_loss(self, loss: float) -> None:
         self.progress.losses.append(loss)

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grokadd.models.flat import FlatLayout
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32
-from grokadd.models.fused.network import LONGEST_VECTOR, Pass, Scratch
+from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, Scratch, with_transposes
 from grokadd.models.fused.packing import pack
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.sequences import Sequences
@@ -30,24 +31,22 @@ def can_fuse(model: Transformer) -> bool:
 
 
 class FusedEngine:
-    """Reads the model's weights in place, so it sees every update of the optimiser."""
+    """Reads the model's weights at each call, so it sees every update of the optimiser."""
 
     def __init__(self, model: Transformer, team: ThreadTeam) -> None:
         self.model, self.config, self.team = model, model.config, team
-        self._weights = {name: value.numpy() for name, value in model.state_dict().items()}
-        self._parameters = dict(model.named_parameters())
-        self._edges = np.cumsum([0, *(p.numel() for p in self._parameters.values())])
-        self._chunk_gradients: list[tuple[Array32, dict[str, Array32]]] = []
-        self._local = threading.local()
+        self.layout = FlatLayout(model)
+        self._chunk_gradients: list[tuple[Tensor, Arrays]] = []
+        self._transposes, self._local = Scratch(), threading.local()
 
     def _scratch(self) -> Scratch:
         if not hasattr(self._local, "scratch"):
             self._local.scratch = Scratch()
         return self._local.scratch
 
-    def _by_name(self, flat: Array32) -> dict[str, Array32]:
-        spans = zip(self._parameters, self._edges[:-1], self._edges[1:], strict=True)
-        return {name: flat[a:b].reshape(self._weights[name].shape) for name, a, b in spans}
+    def weights(self) -> Arrays:
+        """The model's tensors as arrays that share their memory."""
+        return {name: value.numpy() for name, value in self.model.state_dict().items()}
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
         return steps
@@ -57,30 +56,41 @@ class FusedEngine:
 
     def logits(self, sequences: Sequences) -> Array32:
         """Logits at the scored positions of each sequence, stacked; without dropout."""
+        weights = with_transposes(self.weights(), self._transposes)
 
         def chunk(start: int) -> Array32:
             rows = pack(sequences[start : start + _LARGEST_CHUNK], share=True)
-            return Pass(self.config, self._weights, {}, rows, self._scratch()).logits()[0].copy()
+            return Pass(self.config, weights, {}, rows, self._scratch()).logits()[0].copy()
 
         return np.concatenate(self.team.each(chunk, range(0, len(sequences), _LARGEST_CHUNK)))
 
     def summed_loss(self, batch: Sequences, seed: int, offset: int = 0) -> Tensor:
         """Cross-entropy summed over the scored positions, with dropout, ready for `backward`."""
+        loss, gradient = self.loss_and_gradient(self.weights(), batch, seed, offset)
+        parameters = map(self.model.get_parameter, self.layout.shapes)
+        return _KnownGradient.apply(loss, gradient.clone(), *parameters)
+
+    def loss_and_gradient(
+        self, weights: Arrays, batch: Sequences, seed: int, offset: int = 0
+    ) -> tuple[float, Tensor]:
+        """The summed loss, and its gradient in `layout`, which the next call overwrites."""
+        weights = with_transposes(weights, self._transposes)
         size = min(max(-(-len(batch) // self.team.size), _SMALLEST_CHUNK), _LARGEST_CHUNK)
         starts = range(0, len(batch), size)
         while len(self._chunk_gradients) < len(starts):
-            flat = np.empty(self._edges[-1], np.float32)
-            self._chunk_gradients.append((flat, self._by_name(flat)))
+            flat = torch.empty(self.layout.size)
+            views = {name: view.numpy() for name, view in self.layout.views(flat).items()}
+            self._chunk_gradients.append((flat, views))
 
         def chunk(start: int) -> float:
             part = batch[start : start + size]
             # Shared rows would share their dropout masks, which changes the mathematics.
             rows = pack(part, share=not self.config.dropout)
             flat, gradients = self._chunk_gradients[start // size]
-            flat.fill(0)
+            flat.zero_()
             with np.errstate(all="ignore"):  # divergence is read from the loss
                 logits, backward = Pass(
-                    self.config, self._weights, gradients, rows, self._scratch(),
+                    self.config, weights, gradients, rows, self._scratch(),
                     seed % 2**32, offset + start,
                 ).logits()  # fmt: skip
                 targets = part.tokens[
@@ -92,10 +102,10 @@ class FusedEngine:
             return float(losses.sum())
 
         loss = sum(self.team.each(chunk, starts))
-        gradient = torch.from_numpy(self._chunk_gradients[0][0]).clone()
+        gradient = self._chunk_gradients[0][0]
         for flat, _ in self._chunk_gradients[1 : len(starts)]:
-            gradient += torch.from_numpy(flat)
-        return _KnownGradient.apply(loss, gradient, *self._parameters.values())
+            gradient += flat
+        return loss, gradient
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -1,39 +1,43 @@
 """One forward and backward pass over a chunk of sequences, on one thread.
 
 Each operation returns its output and a function from the output's gradient to the input's, which
-also writes the gradients of the operation's parameters.
+also adds to the gradients of the operation's parameters. A gradient overwrites an activation that
+is no longer needed where it can, since that memory is already in the cache.
 """
 
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-import torch
 
 from grokadd.models.config import ModelConfig
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32, Keys
 from grokadd.models.fused.packing import Rows
-from smoothrate._runkit.simd import Lanes, lanes
+from grokadd.models.fused.products import NOTHING, add_gradients, multiply, tile_for
+from smoothrate._runkit.simd import Length
 
-Backward = Callable[[Array32], Array32]
+Arrays = dict[str, Array32]
+Backward = Callable[..., Array32]
 Step = tuple[Array32, Backward]
 
 LONGEST_VECTOR = 256  # floats; longer ones compile slowly, and past 1,000 not at all
+_ATTENTION_SPAN, _GELU_SPAN = 64, 64  # floats that stay in registers
 _CACHE_LINE = 16  # floats
 _NO_KEYS = np.empty(0, np.uint32)
 
 
 @cache
-def _piece_of_row(width: int) -> Lanes:
-    """The longest vector that divides a row."""
-    return lanes(next(size for size in range(LONGEST_VECTOR, 0, -1) if width % size == 0))
+def _divisor(size: int, limit: int) -> Length:
+    """The longest vector within `limit` that divides `size`."""
+    return Length(next(count for count in range(max(limit, 1), 0, -1) if size % count == 0))
 
 
-def _multiply(left: Array32, right: Array32, out: Array32) -> Array32:
-    # At these sizes torch's BLAS is faster than NumPy's.
-    torch.mm(torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(out))
-    return out
+@cache
+def _head_lanes(heads: int, head_width: int) -> tuple[Length, Length]:
+    """The columns and the heads that attention takes at a time."""
+    group = _divisor(heads, _ATTENTION_SPAN // head_width)
+    return Length(len(group) * head_width), group
 
 
 class Scratch:
@@ -54,11 +58,22 @@ class Scratch:
         self._used += size + -size % _CACHE_LINE
         if self._used > len(self._memory):
             return np.empty((rows, columns), np.float32)
-        return self._memory[start : start + size].reshape(rows, columns)
+        return np.ndarray((rows, columns), np.float32, self._memory, 4 * start)
+
+
+def with_transposes(weights: Arrays, scratch: Scratch) -> Arrays:
+    """Adds a copy of each linear layer's matrix with a row for each input, as `name.weight.T`."""
+    scratch.reset()
+    extended = dict(weights)
+    for name, weight in weights.items():
+        if weight.ndim == 2 and name.startswith(("layers.", "head.")):
+            extended[name + ".T"] = scratch.take(*weight.T.shape)
+            extended[name + ".T"][:] = weight.T
+    return extended
 
 
 class Pass:
-    """`weights` and `gradients` are keyed like the model's `state_dict`.
+    """`gradients` is keyed like the model's `state_dict`, and `weights` is `with_transposes`.
 
     Dropout is on if `seed` is given; `offset` is the chunk's place in the global batch.
     """
@@ -66,8 +81,8 @@ class Pass:
     def __init__(
         self,
         config: ModelConfig,
-        weights: dict[str, Array32],
-        gradients: dict[str, Array32],
+        weights: Arrays,
+        gradients: Arrays,
         rows: Rows,
         scratch: Scratch,
         seed: int | None = None,
@@ -76,9 +91,13 @@ class Pass:
         self.config, self.weights, self.gradients, self.rows = config, weights, gradients, rows
         self.dropout = np.float32(0 if seed is None else config.dropout)
         self.seed, self.site, self.sequence = seed, 0, rows.sequence + np.int32(offset)
-        self.piece, self.head = _piece_of_row(config.width), lanes(config.head_width)
+        self.piece = _divisor(config.width, LONGEST_VECTOR)
+        self.tile = tile_for(config.width, config.ffn_width)
+        self.hidden_piece = _divisor(config.ffn_width, _GELU_SPAN)
+        self.head_lanes = _head_lanes(config.heads, config.head_width)
         scratch.reset()
         self.take = scratch.take
+        self.spare = cache(scratch.take)  # one array of each shape, which the layers use in turn
 
     def logits(self) -> Step:
         """Logits of the scored rows."""
@@ -99,7 +118,6 @@ class Pass:
         if self.config.prenorm:
             x = then(self._norm(x, "norm"))
         logits = then(self._product(x, "head"))
-        kernels.add_bias(logits, self.weights["head.bias"])
 
         def backward(d: Array32) -> Array32:
             for step in reversed(backwards):
@@ -121,23 +139,25 @@ class Pass:
         kernels.embed(table, places, token, position, x)
 
         def backward(d: Array32) -> Array32:
-            kernels.scatter_add(d, token, self.gradients["embedding.weight"])
+            kernels.scatter_add(d, token, self.gradients["embedding.weight"], self.piece)
             if self.config.prenorm:
-                kernels.scatter_add(d, position, self.gradients["positions"])
+                kernels.scatter_add(d, position, self.gradients["positions"], self.piece)
             return d
 
         return x, backward
 
-    def _product(self, x: Array32, name: str) -> Step:
-        """A linear layer. The next kernel adds its bias, whose gradient is taken here."""
+    def _product(self, x: Array32, name: str, addend: Array32 = NOTHING) -> Step:
+        """A linear layer, plus `addend`. Its backward takes the options of `multiply`."""
         weight = self.weights[name + ".weight"]
+        tile = None if name == "head" else self.tile
 
-        def backward(d: Array32) -> Array32:
-            kernels.add_rows(d, self.gradients[name + ".bias"])
-            _multiply(d.T, x, self.gradients[name + ".weight"])
-            return _multiply(d, weight, self.take(*x.shape))
+        def backward(d: Array32, out: Array32 = x, **options: Array32) -> Array32:
+            d_weight, d_bias = self.gradients[name + ".weight"], self.gradients[name + ".bias"]
+            add_gradients(d, x, d_weight, d_bias, tile)
+            return multiply(d, weight, out, tile, **options)
 
-        return _multiply(x, weight.T, self.take(len(x), len(weight))), backward
+        out, bias = self.take(len(x), len(weight)), self.weights[name + ".bias"]
+        return multiply(x, self.weights[name + ".weight.T"], out, tile, bias, addend), backward
 
     def _norm(self, x: Array32, name: str) -> Step:
         gain, shift = self.weights[name + ".weight"], self.weights[name + ".bias"]
@@ -154,26 +174,35 @@ class Pass:
     def _attention(self, x: Array32, layer: str, count: int) -> Step:
         rows = self.rows
         qkv, product_backward = self._product(x, layer + "qkv")
-        kernels.add_bias(qkv, self.weights[layer + "qkv.bias"])
         weights = self.take(count, rows.paths.shape[1] * self.config.heads)
-        out = self.take(count, self.config.width)
-        layout = (rows.paths, rows.sequence, rows.position, self._next_keys(), self.dropout)
-        kernels.attend(qkv, *layout, weights, out, self.head)
+        out, keep = self.take(count, self.config.width), NOTHING
+        if self.dropout:
+            keep = self.take(*weights.shape)
+            keep.fill(1)
+            kernels.drop_in_place(keep, self._next_keys(), self.dropout)
+        layout = (rows.paths, rows.sequence, rows.position, keep)
+        kernels.attend(qkv, *layout, weights, out, *self.head_lanes)
 
-        def backward(d: Array32) -> Array32:
-            d_qkv = self.take(*qkv.shape)
-            kernels.attend_backward(qkv, *layout, weights, out, d, d_qkv, self.head)
-            return product_backward(d_qkv)
+        def backward(d: Array32, projection_backward: Backward, addend: Array32) -> Array32:
+            d_out, d_qkv = projection_backward(d, self.spare(*out.shape)), self.spare(*qkv.shape)
+            kernels.attend_backward(qkv, *layout, weights, out, d_out, d_qkv, *self.head_lanes)
+            return product_backward(d_qkv, addend=addend)
 
         return out, backward
 
     def _hidden(self, x: Array32, layer: str, count: int) -> Step:
-        hidden, product_backward = self._product(x[:count], layer + "up")
-        slope = self.take(*hidden.shape)
-        kernels.gelu(
-            hidden, self.weights[layer + "up.bias"], self._next_keys(), self.dropout, slope
-        )
-        return hidden, lambda d: product_backward(np.multiply(d, slope, out=d))
+        hidden, product_backward = self._product(x, layer + "up")
+        slope = (self.take if self.gradients else self.spare)(*hidden.shape)
+        kernels.gelu(hidden, slope, self.hidden_piece)
+        if self.dropout:
+            keys = self._next_keys()
+            for values in (hidden, slope):
+                kernels.drop_in_place(values, keys, self.dropout)
+
+        def backward(d: Array32, projection_backward: Backward, addend: Array32) -> Array32:
+            return product_backward(projection_backward(d, factor=slope), addend=addend)
+
+        return hidden, backward
 
     def _block(
         self,
@@ -184,17 +213,21 @@ class Pass:
         projection: str,
         count: int,
     ) -> Step:
-        """stream + dropout(projection(inner(stream))), with its norm before or after."""
+        """stream + dropout(projection(inner(stream))), with its norm before or after.
+
+        `inner` runs the projection's backward itself, so that it can fuse its own work into it.
+        """
         prenorm = self.config.prenorm
         x = stream
         if prenorm:
             x, norm_backward = self._norm(stream, layer + norm)
         x, inner_backward = inner(x, layer, count)
-        out, projection_backward = self._product(x, layer + projection)
-        keys = self._next_keys()
-        kernels.add_residual(
-            out, self.weights[f"{layer}{projection}.bias"], stream, keys, self.dropout
+        out, projection_backward = self._product(
+            x, layer + projection, NOTHING if self.dropout else stream
         )
+        if self.dropout:
+            keys = self._next_keys()
+            kernels.add_residual(out, stream, keys, self.dropout)
         if not prenorm:
             out, norm_backward = self._norm(out, layer + norm)
 
@@ -203,7 +236,9 @@ class Pass:
             if self.dropout:
                 d = self.take(*d_sum.shape)
                 kernels.drop(d_sum, keys, self.dropout, d)
-            d = inner_backward(projection_backward(d))
+            if not prenorm and count == len(stream):
+                return inner_backward(d, projection_backward, d_sum)
+            d = inner_backward(d, projection_backward, NOTHING)
             if prenorm:
                 d = norm_backward(d)
             d[:count] += d_sum

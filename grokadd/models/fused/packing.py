@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.tasks.sequences import Positions, Sequences, Tokens
-from smoothrate._runkit.jit import kernel
+from grokadd.tasks.sequences import Sequences
 
 
 class Rows(NamedTuple):
@@ -25,24 +24,17 @@ class Rows(NamedTuple):
 
 def pack(sequences: Sequences, share: bool) -> Rows:
     """Rows for all positions up to the last that is scored."""
-    return Rows(*_pack(sequences.tokens, sequences.first, sequences.stop, share))
-
-
-@kernel
-def _pack(tokens: Tokens, first: Positions, stop: Positions, share: bool) -> tuple:
-    token, position, sequence = np.empty((3, stop.sum()), np.int32)
-    paths = np.empty(tokens.shape, np.int32)
-    scored, count = 0, (stop - first).sum()
-    for s in range(len(tokens)):
-        alike = share and s > 0
-        for p in range(stop[s]):
-            alike = alike and p < min(first[s], first[s - 1]) and tokens[s, p] == tokens[s - 1, p]
-            if alike:
-                paths[s, p] = paths[s - 1, p]
-                continue
-            if p >= first[s]:
-                row, scored = scored, scored + 1
-            else:
-                row, count = count, count + 1
-            paths[s, p], token[row], position[row], sequence[row] = row, tokens[s, p], p, s
-    return scored, token[:count].copy(), position[:count].copy(), sequence[:count].copy(), paths
+    tokens, positions = sequences.tokens, np.arange(sequences.tokens.shape[1])
+    needed = positions < sequences.stop[:, None]
+    context = needed & (positions < sequences.first[:, None])
+    scored, own = needed & ~context, context.copy()
+    if share:
+        alike = context[1:] & context[:-1] & (tokens[1:] == tokens[:-1])
+        own[1:] &= ~np.logical_and.accumulate(alike, axis=1)
+    cells = np.concatenate([np.flatnonzero(scored), np.flatnonzero(own)]).astype(np.int32)
+    paths = np.zeros(tokens.shape, np.int32)
+    paths.reshape(-1)[cells] = np.arange(len(cells))
+    # Context rows are numbered last and in order, so a token shares the largest above it.
+    np.copyto(paths, np.maximum.accumulate(paths, axis=0), where=context)
+    sequence, position = np.divmod(cells, np.int32(len(positions)))
+    return Rows(np.count_nonzero(scored), tokens.take(cells), position, sequence, paths)
