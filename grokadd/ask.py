@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,12 +47,16 @@ def main(flags: Flags) -> None:
 
     from grokadd.config.user_code import import_code
     from grokadd.readers.problem_file import read_problems
+    from grokadd.readers.problem_lines import read_lines
     from grokadd.storage.run import load_run
     from grokadd.tasks.names import SIGNS
+    from grokadd.tasks.typed import parse_text
 
     task, model = import_code(flags.task, flags.model)
     run, asked = load_run(flags.run, task=task, model=model), list(flags.problems)
-    if flags.file is not None:
+    if flags.file is not None and task is not None:
+        asked += read_lines(flags.file, flags.encoding, partial(parse_text, task))
+    elif flags.file is not None:
         sign = SIGNS[run.settings.operation]
         asked += read_problems(flags.file, flags.encoding, sign, run.task.parse).values()
     replies = run.answer(asked)

@@ -9,7 +9,7 @@ from tyro.conf import arg
 
 from grokadd.config.settings import Settings
 from smoothrate._runkit.command import given, run_command
-from smoothrate._runkit.folder import REPORT, Stopwatch
+from smoothrate._runkit.folder import CONFIG, REPORT, Stopwatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +52,13 @@ def main(flags: Flags) -> None:
     from grokadd.experiments.cost import describe_run
     from grokadd.experiments.single_run import checked_threads, run_in_folder
     from grokadd.reports.run import summary
+    from grokadd.storage.new_models import check_start
     from grokadd.storage.run import read_run
 
     threads = checked_threads(flags.threads)
     if flags.dry_run:
+        if not (flags.out / CONFIG).exists():
+            check_start(plan)
         print(describe_run(plan, flags.out, flags.device, threads, start_up=clock.seconds))
         return
     leads = run_in_folder(

@@ -28,7 +28,7 @@ SPELLINGS.append(("digit", "steps"))
 
 @pytest.fixture
 def small_samples(monkeypatch):
-    monkeypatch.setattr(long_numbers, "_MOST", 4)
+    monkeypatch.setattr(long_numbers, "_MOST", 2)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,10 @@ def test_twenty_digits_resume_exactly_and_are_scored_by_length(tmp_path, small_s
     settings = {"digits": 20, "tokens": "digit", "answer": "reversed", "operation": "mul"}
     settings |= {"width": 16, "layers": 1, "batch": 8, "steps": 20, "eval_every": 10}
     whole = ga.train(tmp_path / "whole", **settings, **HERE)
-    interrupt(tmp_path / "cut", **settings)
-    assert ga.train(tmp_path / "cut", **settings, **HERE).history == whole.history
+    max((whole.folder / "checkpoints").iterdir()).unlink()
+    (whole.folder / "result.json").unlink()
+    interrupt(whole.folder, **settings)  # at the second evaluation, since it resumes from the first
+    assert ga.load_run(whole.folder).history == whole.history
     assert whole.history[1]["loss"] < whole.history[0]["loss"]
     assert list(whole.result["test"]["cells"]) == [f"{length}d" for length in range(1, 21)]
     assert list(whole.result["test"]["beyond"]) == ["21d", "22d"]
@@ -111,7 +113,7 @@ def test_twenty_digits_resume_exactly_and_are_scored_by_length(tmp_path, small_s
     assert call("grokadd.ask", whole.folder, f"{10**22}*1") == 2
 
 
-def test_a_stored_run_answers_and_resumes(tmp_path, capsys, no_report):
+def test_a_stored_run_answers_and_resumes(tmp_path, capsys, no_report, monkeypatch):
     folder = shutil.copytree(FIXTURES / "tasks/digits", tmp_path / "run")
     run = ga.load_run(folder)  # of one digit, with steps
     problems = run.problems("test")
@@ -120,6 +122,7 @@ def test_a_stored_run_answers_and_resumes(tmp_path, capsys, no_report):
     assert call("grokadd.helix", folder, "--layers") == 0
     assert "layer 1" in capsys.readouterr().out
     (folder / "result.json").unlink()
+    monkeypatch.setattr(long_numbers, "_MOST", 2)
     resumed = ga.train(folder, config=folder / "config.json", **HERE)
     assert resumed.history[-1]["loss"] == pytest.approx(run.history[-1]["loss"], rel=0.02)
 

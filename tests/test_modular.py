@@ -16,6 +16,7 @@ from grokadd.analysis.progress_measures import fourier_measures, gini
 from grokadd.config.plan import plan_from_config, resolve
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.one_query import OneQueryEngine
+from grokadd.readers.problem_file import read_problems
 from grokadd.reports.modular import measures_table
 from grokadd.storage.new_models import new_model
 from grokadd.tasks.modular import Modular
@@ -187,6 +188,12 @@ def test_a_stored_run_answers_and_resumes(tmp_path, capsys, no_report):
     (folder / "result.json").unlink()
     resumed = ga.train(folder, config=folder / "config.json", **HERE)
     assert resumed.history[-1]["loss"] == pytest.approx(run.history[-1]["loss"], rel=0.02)
+
+
+def test_a_date_beside_a_problem_is_no_division(tmp_path):
+    for text in ("day,problem\n3/4,1+2\n", "day,a,b\n3/4,1,2\n"):
+        (tmp_path / "asked.csv").write_text(text)
+        assert list(read_problems(tmp_path / "asked.csv").values()) == ["1+2"]
 
 
 def test_helix_tests_the_periods_of_the_key_frequencies(tmp_path, capsys, monkeypatch, no_report):

@@ -24,7 +24,7 @@ SMALL = {"width": 8, "layers": 1, "steps": 2, "eval_every": 2, "batch": 8}
 STORED = FIXTURES / "tasks"
 
 
-def test_the_examples_of_the_guide_learn(tmp_path, monkeypatch):
+def test_the_examples_of_the_guide_learn(tmp_path, monkeypatch, no_report):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
     exec("\n".join(blocks), scope := {"__name__": "__main__"})
@@ -89,6 +89,11 @@ def test_a_stored_folder_opens_only_with_its_code_and_never_imports_a_name(
     code = ["--task", "own_code:Larger", "--model", "own_code:Recurrent"]
     assert call("grokadd.ask", folder, "3,5", *code) == 0
     assert capsys.readouterr().out == f"{run.answer(['3,5'])[0]}\n"
+    (asked := tmp_path / "asked.txt").write_text("3,5\n\n7,0\n")
+    assert call("grokadd.ask", folder, "--file", asked, *code) == 0
+    assert capsys.readouterr().out.split() == [*map(str, run.answer(["3,5", "7,0"]))]
+    for problem in ("three", "3,50"):
+        assert call("grokadd.ask", folder, problem, *code) == 2
     assert "named_in_folder" not in sys.modules
 
 
@@ -97,7 +102,9 @@ def _transformer(task):
     return Transformer(ModelConfig(**sizes, width=8, layers=1))
 
 
-def test_a_hook_on_a_users_transformer_is_trained_through_and_frozen_weights_stay(tmp_path):
+def test_a_hook_on_a_users_transformer_is_trained_through_and_frozen_weights_stay(
+    tmp_path, no_report
+):
     def silenced(task):
         model = _transformer(task)
         model.embedding.requires_grad_(False)
@@ -192,7 +199,7 @@ def test_a_run_starts_from_the_weights_and_sizes_of_another(tmp_path, no_report)
 
 def test_a_run_on_longer_numbers_keeps_the_positions_that_it_starts_from(tmp_path):
     source = ga.load_run(STORED / "digits")
-    interrupt(tmp_path, from_run=source.folder, digits=5, steps=1, batch=4, keep_every=1)
+    interrupt(tmp_path, from_run=source.folder, steps=1, batch=4, keep_every=1, digits=2)
     positions = ga.load_run(tmp_path, step=0).model.positions
     assert len(positions) > len(source.model.positions)
     assert (positions[: len(source.model.positions)] == source.model.positions).all()

@@ -37,7 +37,7 @@ def with_defaults(values: Mapping[str, Any], user: UserCode) -> dict[str, Any]:
 def inherited_settings(
     source: Mapping[str, Any], values: Mapping[str, Any], user: UserCode
 ) -> dict[str, Any]:
-    """What a run takes from the one it starts from. With the split, test problems stay unseen."""
+    """What a run takes from the one it starts from. The split keeps its test problems unseen."""
     names = ["recipe", *SIZES, "split_seed", *(_TASK if user.task is None else ())]
     return {name: source[name] for name in names if name in source and name not in values}
 

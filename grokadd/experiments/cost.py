@@ -108,7 +108,8 @@ def estimate_cost(
     seconds += evaluations * 12 * parameters / _SAVED_BYTES_A_SECOND + REPORT_SECONDS
     batch, settings = plan.recipe.batch, plan.settings
     at_once = batch if device == "cuda" else min(batch, 128 * threads)
-    floats = parameters * (6 + batch / 128) + at_once * 10 * 60 * settings.width * settings.layers
+    gradients = threads if plan.model_config.has_one_query else batch / 128  # held at once
+    floats = parameters * (6 + gradients) + at_once * 10 * 60 * settings.width * settings.layers
     return Cost(_PROCESS_SECONDS + set_up, seconds, _LIBRARIES + 4 * floats)
 
 

@@ -43,6 +43,7 @@ class Layer(nn.Module):
         self.down = nn.Linear(config.ffn_width, width)
         self.norm1 = nn.Identity() if bare else nn.LayerNorm(width)
         self.norm2 = nn.Identity() if bare else nn.LayerNorm(width)
+        at_zero: list[Tensor]
         if bare:
             for linear in (self.qkv, self.out, self.up, self.down):
                 nn.init.normal_(linear.weight, std=width**-0.5)

@@ -70,6 +70,11 @@ def from_factory(factory: Callable[[Task], object], task: Task) -> Model:
     module = factory(task)
     if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
         raise InputError(f"model(task) gave {module!r}; return a torch module that has weights")
+    if isinstance(module, Model) and not hasattr(module, "embedding"):
+        raise InputError(
+            f"{type(module).__name__} is a grokadd.Model with no embedding; give its nn.Embedding "
+            "that name, or subclass torch's Module"
+        )
     model = as_model(module, task)
     model.users_own = True
     return model

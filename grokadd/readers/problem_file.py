@@ -24,7 +24,7 @@ _DIGIT = re.compile(r"\d")
 # A sign beside a digit, other than the ** of bold type; or no words.
 _MISTYPED = re.compile(r"\d ?(\+|\*(?!\*))|(\+|(?<!\*)\*) ?\d|^[\W\d]*$")
 # 123+45,168 may be a problem and its answer; 5+1,000 and 1+1=2,345 may not.
-_DOUBTFUL = re.compile(r"[^,=]*[-+*x×][^,=]*,[1-9]\d\d")
+_DOUBTFUL = re.compile(r"[^,=]*[-+*x×/÷][^,=]*,[1-9]\d\d")
 _MAX_CELL = 1000
 _ENCODINGS = ENCODINGS - {"cp1251"}  # among digits, the × of cp1252 would be taken for its Ч
 
@@ -45,7 +45,7 @@ def _whole_number(role: str, text: str) -> int:
     whole = [value for value in readings if value is not None and value % 1 == 0]
     if len(whole) != 1:
         raise InputError(f"the {role} {text[:40]!r} is not plainly a whole number; mend it")
-    return int(text) if re.fullmatch(r"-?\d{1,30}", text) else int(whole[0])
+    return int(text) if re.fullmatch(r"-?\d{1,48}", text) else int(whole[0])
 
 
 def _rejoined(table: Table, check: Check | None) -> Rows:
@@ -72,6 +72,8 @@ def _problem_in(cells: list[str], operands: list[int], sign: str, answers: int |
     """The row's problem, with its answer: after "=", in the column so headed, or the next one."""
     cells = [*map(_bare, cells), ""]
     found = [place for place, cell in enumerate(cells) if match_problem(cell)]
+    if sign != "/" and (operands or len(found) > 1):  # 3/4 beside a problem is a date or a mark
+        found = [place for place in found if "/" not in cells[place]]
     if len(found) == 1:
         problem, place = cells[found[0]], found[0]
     elif operands and not found:

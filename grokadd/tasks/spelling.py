@@ -70,7 +70,7 @@ class Spelled(Task):
         )
         self.end_token: int = numbers + 4
         self.step_token = numbers + 5
-        self.vocabulary = numbers + (6 if answer == "steps" else 5)
+        self.vocabulary = numbers + (6 if tokens == "digit" else 5)
 
         # At worst every digit has a token, as in 1000; a reply has a sign and an end too.
         width = digits + BEYOND

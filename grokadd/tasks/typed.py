@@ -33,10 +33,28 @@ class TypedProblems:
         return sequences
 
 
+def parse_text(task: Task, text: str) -> tuple[tuple[int, ...], int | None]:
+    """`task.parse`. A user's own may leave bad text to `int`, which raises a plain `ValueError`."""
+    try:
+        return task.parse(text)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{text!r} is not a problem ({error}); write it as {type(task).__name__}.parse reads it"
+        ) from None
+
+
 def read_typed(task: Task, problems: Iterable[str]) -> TypedProblems:
     if isinstance(problems, str) or not isinstance(problems, Iterable):
         raise InputError(f"problems is {problems!r}; give a list, such as ['123+45']")
-    parsed = [task.parse(text) for text in problems]
+    parsed = [parse_text(task, text) for text in problems]
     operands = exact_integers(operands for operands, _ in parsed)
     answers = [answer for _, answer in parsed]
-    return TypedProblems(task, operands.reshape(-1, len(task.operand_names)), answers)
+    operands = operands.reshape(-1, len(task.operand_names))
+    if len(operands) and (as_array(task.prompts(operands)) >= task.vocabulary).any():
+        raise InputError(
+            f"a problem needs a token outside the vocabulary of {task.vocabulary}; keep to the "
+            "trained range"
+        )
+    return TypedProblems(task, operands, answers)
