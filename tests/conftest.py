@@ -48,5 +48,15 @@ def no_report(monkeypatch):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    """A run's figures are built and not rendered, which takes most of a report's time."""
-    monkeypatch.setattr("grokadd.reports.run.save_figure", lambda figure, stem: None)
+    """Figures are built but not rendered, which takes most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def jobs_in_process(monkeypatch):
+    """Commands start no worker, each of which takes seconds to load torch."""
+
+    def here(attempt, jobs, *_):
+        return ((job, attempt(None, job)) for job in jobs)
+
+    monkeypatch.setattr("smoothrate._runkit.jobs.on_processes", here)

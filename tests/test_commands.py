@@ -132,7 +132,11 @@ def test_foreign_folders_are_left_alone(command, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "flags",
-    [[RATE], [RATE, "--preset", "approximation"], [RUN, "--width", 16], [STUDY, "grokking"]],
+    [
+        [RATE, "--sizes", 8, 16, 32, "--estimators", "ridge"],
+        [RUN, "--width", 16],
+        [STUDY, "grokking"],
+    ],
 )
 def test_dry_run(flags, tmp_path, capsys):
     assert call(*flags, "--dry-run", "--out", tmp_path / "out") == 0

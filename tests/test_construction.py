@@ -91,12 +91,16 @@ def test_refusals():
         sr.construct_network(draw_target(sr.Mixed([[0.5]]), 8.6, 0), 1e-4)
 
 
+@pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_the_preset_reports_extends_and_refuses_changes(tmp_path, capsys):
     small = {"accuracies": [0.3, 0.1, 0.03], "trained_nonzeros": [500, 2000, 8000], "repeats": 1}
     small |= {"trained_sequences": 512, "rule": {"steps": 100, "growth": 1e-6}}
     config = {"format": 1, "kind": "smoothrate", "preset": "approximation", **small}
     (tmp_path / "small.json").write_text(json.dumps(config))
     command = ["smoothrate.rate_experiment", "--workers", 1, "--out", out := tmp_path / "out"]
+    assert call(*command, "--config", tmp_path / "small.json", "--dry-run") == 0
+    assert "jobs: 6 of 6 networks" in capsys.readouterr().out
+    assert not out.exists()
     assert call(*command, "--config", tmp_path / "small.json") == 0
     first = (out / "networks/trained-0-r0.json").read_text()
     assert call(*command, "--preset", "approximation", "--repeats", 2) == 0

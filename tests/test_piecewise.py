@@ -226,6 +226,7 @@ def test_max_pooling_takes_each_windows_maximum():
     torch.testing.assert_close(network(x), network.head(pooled)[..., 0])
 
 
+@pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_a_piecewise_sweep_from_python_equals_the_commands(tmp_path):
     flags = "--piecewise --a 1 1.5 --radius 2 --importance smooth --beta 0.5 --estimators ridge"
     sweep = ["--sizes", 32, 64, 128, "--repeats", 2, "--workers", 1, "--out", tmp_path]
@@ -237,6 +238,7 @@ def test_a_piecewise_sweep_from_python_equals_the_commands(tmp_path):
     assert not np.allclose(first.correction.coefficients, second.correction.coefficients)
 
 
+@pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_the_preset_compares_rivals_and_shows_the_heads(tmp_path, monkeypatch, capsys):
     small = {"sizes": (256, 512, 1024), "repeats": 1, "rule": {"loop_steps": 1, "score_steps": 1}}
     parts = {name: PRESETS["piecewise"].parts[name] | small for name in ("window-65", "mlp-65")}

@@ -20,6 +20,7 @@ def stored(tmp_path):
     return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
 
 
+@pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_a_sweep_opens_and_extends(stored):
     result = sr.load_result(stored / "sweep")
     assert {name: curve.exponent for name, curve in result.items()} == pytest.approx(

@@ -4,23 +4,27 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from sklearn.linear_model import Ridge
-from support import as_flags, call, finish, start, strict_json, wait_until
+from support import ROOT, as_flags, call, finish, is_gone, start, strict_json, wait_until
 from toy_estimators import Mean
 
 import smoothrate as sr
 from smoothrate._runkit.cluster import host_slot
 from smoothrate._runkit.presentation import new_figure
+from smoothrate.studies.presets import PRESETS
 
 COMMAND = "smoothrate.rate_experiment"
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
 SMALL = {"sizes": [16, 32, 64], "repeats": 2}
 SWEEP = SMALL | {"repeats": 3, "estimators": ["transformer", "ridge", "toy_estimators:Slow"]}
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def measure(estimators, **settings):
@@ -198,13 +202,6 @@ def test_users_names_stay_text(tmp_path):
     assert len(stamps(tmp_path / "out")) == 12
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_signals_and_a_second_process(unbroken, tmp_path, capsys):
     for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         done = len(stamps(tmp_path))
@@ -226,6 +223,7 @@ def test_signals_and_a_second_process(unbroken, tmp_path, capsys):
     assert same_fits(tmp_path, unbroken)
 
 
+@pytest.mark.usefixtures("jobs_in_process")
 def test_a_full_disk_loses_nothing(unbroken, tmp_path, monkeypatch, capsys):
     def fill_up(descriptor):
         if len(stamps(tmp_path)) == 5:
@@ -245,7 +243,10 @@ def test_dask_cluster_with_a_worker_killed_midway(unbroken, tmp_path):
     from distributed import Client
 
     # The workers start elsewhere and cannot import the user's module: it has to travel.
-    away = {"cwd": tmp_path, "env": {"PYTHONPATH": "", "TOY_SECONDS": "1", "TMPDIR": str(tmp_path)}}
+    away = {
+        "cwd": tmp_path,
+        "env": {"PYTHONPATH": str(ROOT), "TOY_SECONDS": "1", "TMPDIR": str(tmp_path)},
+    }
     contact, folder = tmp_path / "scheduler.json", tmp_path / "out"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--scheduler-file", contact]
     scheduler = ["--port", 0, "--dashboard-address", "127.0.0.1:0", *local]
@@ -270,6 +271,7 @@ def test_dask_cluster_with_a_worker_killed_midway(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["smoothness", "dimension"])
+@pytest.mark.usefixtures("jobs_in_process")
 def test_presets(preset, tmp_path, capsys):
     flags = as_flags(SMALL | {"estimators": ["ridge"], "workers": 1})
     assert call(COMMAND, "--preset", preset, *flags, "--out", tmp_path) == 0
@@ -296,3 +298,22 @@ def test_a_script_needs_no_main_guard(tmp_path):
         "print([point['fits'] for point in result['mine'].points])\n"
     )
     assert finish(start("script", cwd=tmp_path)).stdout == "[1, 1, 1]\n"
+
+
+@pytest.mark.usefixtures("jobs_in_process")
+def test_the_ladder_puts_each_ablation_in_its_own_row(tmp_path, monkeypatch, capsys):
+    def briefly(values):
+        own = values.get("options", {}).get("transformer-trained", {})
+        options = {"transformer-trained": own | {"steps": 100}, "transformer-stock": {"steps": 2}}
+        return values | {"options": options}
+
+    parts = {name: briefly(values) for name, values in PRESETS["ladder"].parts.items()}
+    monkeypatch.setitem(PRESETS, "ladder", replace(PRESETS["ladder"], parts=parts))
+    flags = as_flags(SMALL | {"repeats": 1, "workers": 1, "device": "cpu", "out": tmp_path})
+    assert call(COMMAND, "--preset", "ladder", *flags) == 0
+    rows, seen = capsys.readouterr().out.splitlines(), set()
+    for part, words in (("adam", "L2 penalty"), ("spectrum", "eigenvalues"), ("rungs", "evidence")):
+        point = sr.load_result(tmp_path / part)["transformer-trained"].points[-1]
+        assert f" {point['risk'] / point['floor']:.2f} " in next(r for r in rows if words in r)
+        seen.add(point["risk"])
+    assert len(seen) == 3

@@ -34,3 +34,10 @@ class Unreliable(Mean):
             self.mean = np.nan
         if self.task.n == 64:
             os._exit(1)
+
+
+class Stuck(Mean):
+    def fit(self, x, y):
+        if os.environ.get("TOY_STUCK_AT") == str(self.task.n):
+            time.sleep(3600)
+        super().fit(x, y)

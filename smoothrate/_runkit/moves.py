@@ -55,7 +55,7 @@ MOVES: dict[str, tuple[str, ...]] = {
     "smoothrate.estimators.ranking": ("smoothrate.estimators.searched.ranking",),
     "smoothrate.estimators.ridge": ("smoothrate.estimators.baselines.ridge",),
     "smoothrate.estimators.rivals": ("smoothrate.estimators.baselines.rivals",),
-    "smoothrate.estimators.rule": ("smoothrate.estimators.searched.options",),
+    "smoothrate.estimators.rule": ("smoothrate.experiments.constants",),
     "smoothrate.estimators.spline": ("smoothrate.estimators.searched.spline",),
     "smoothrate.estimators.spline_kernels": ("smoothrate.estimators.searched.spline_kernels",),
     "smoothrate.estimators.spline_steps": ("smoothrate.estimators.searched.spline_steps",),

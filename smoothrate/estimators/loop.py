@@ -87,11 +87,14 @@ class TrainedModule:
     def fit(self, x: Floats, y: Floats) -> None:
         inputs, labels = _like(self.model, x), _like(self.model, y)
         choices = list(product(as_tuple(self.options.lr), as_tuple(self.options.weight_decay)))
+        steps = (
+            self.steps if len(choices) == 1 else math.ceil(self.steps * self.options.trial_fraction)
+        )
         best, failure = None, Diverged()
         for lr, decay in choices:  # each from the same weights, on the same batches
             model = self.model if len(choices) == 1 else copy.deepcopy(self.model)
             try:
-                trial = self._train(model, inputs, labels, lr, decay)
+                trial = self._train(model, inputs, labels, lr, decay, steps)
             except Diverged as error:
                 failure = error
                 continue
@@ -99,13 +102,20 @@ class TrainedModule:
                 best = trial
         if best is None:
             raise failure
+        if steps < self.steps:
+            chosen = best.details["lr"], best.details["weight_decay"]
+            whole = self._train(self.model, inputs, labels, *chosen, self.steps)
+            best.details["cut_short"] = False  # more steps have now been tried
+            best = min(whole, best, key=lambda trial: trial.loss)
         self.model, self.history, self.details = best.model, best.history, best.details
 
     def predict(self, x: Floats) -> Floats:
         return predict_in_pieces(self.model, x)
 
-    def _train(self, model: nn.Module, x: Tensor, y: Tensor, lr: float, decay: float) -> _Trial:
-        task, options, steps = self.task, self.options, self.steps
+    def _train(
+        self, model: nn.Module, x: Tensor, y: Tensor, lr: float, decay: float, steps: int
+    ) -> _Trial:
+        task, options = self.task, self.options
         held = max(1, len(x) // options.held_out)
         batch = min(len(x) - held, max(min(16, options.batch), options.batch // task.outputs))
         rng, optimizer = np.random.default_rng(task.seed), _optimizer(model, options, decay)

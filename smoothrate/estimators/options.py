@@ -62,6 +62,7 @@ class LoopOptions(Options):
     steps: int | None = None  # by default `base_steps`, grown with the sample
     base_steps: float = 800
     growth: float = 0.35
+    trial_fraction: float = 1.0  # of the steps, in the runs that choose a learning rate and decay
     steps_follow_noise: bool = True  # they grow with m/σ², and not with m alone
     batch: int = 256  # outputs
     warmup: int = 20
@@ -73,6 +74,7 @@ class LoopOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_real("trial_fraction", self.trial_fraction, 0, 1)
         check_real("beta2", self.beta2, 0, 0.99999)
         check_integer("held_out", self.held_out, 2, 4096)
         if self.steps is not None:

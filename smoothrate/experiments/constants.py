@@ -6,11 +6,11 @@ folder keeps both, so it resumes with the same constants whatever later releases
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, make_dataclass
 from typing import Any
 
 from smoothrate._runkit.checks import InputError, check_choice
-from smoothrate._runkit.settings import build, check_names
+from smoothrate._runkit.settings import build
 from smoothrate.estimators.baselines.options import NetworkOptions
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.estimators.searched.options import SearchOptions
@@ -48,13 +48,26 @@ _ALWAYS_STORED = {*_LOOP, "modes", "max_modes", "width", "steps", "batch", "rate
 _BEFORE_THEY_EXISTED = {"ripening": 0.0, "pooling": 0.0, "remember_gradients": False}
 
 
-def _todays_rule() -> Values:
-    tables = ((_SEARCH, SearchOptions()), (_LOOP, NetworkOptions()))
-    return {
-        name: getattr(options, option)
-        for table, options in tables
-        for name, option in table.items()
-    }
+_TODAY = {
+    name: getattr(options, option)
+    for table, options in ((_SEARCH, SearchOptions()), (_LOOP, NetworkOptions()))
+    for name, option in table.items()
+}
+TrainingRule = make_dataclass(
+    "TrainingRule",
+    [(name, type(value), value) for name, value in _TODAY.items()],
+    namespace={"__module__": __name__},
+    frozen=True,
+    kw_only=True,
+)
+
+
+def stored_rule(values: Values, earlier: Values | None = None) -> Any:
+    """The `TrainingRule` of a config. What a partial one omits is as `earlier`, or as today."""
+    is_whole = values.keys() >= _ALWAYS_STORED
+    return build(
+        TrainingRule, (earlier or {}) | (_BEFORE_THEY_EXISTED if is_whole else {}) | values
+    )
 
 
 @dataclass(frozen=True)
@@ -98,18 +111,12 @@ def _table(name: str, value: object) -> Values:
 
 def take_constants(values: Values, earlier: Constants | None = None) -> Constants:
     """Remove `rule` and `options` from `values`. The rest is as `earlier`, or as today."""
-    base = earlier or Constants(_todays_rule(), {})
-    rule = _table("rule", values.pop("rule", {}))
-    check_names(rule, base.rule)
-    if rule.keys() >= _ALWAYS_STORED:
-        rule = _BEFORE_THEY_EXISTED | rule
-    options = dict(base.options)
+    rule = stored_rule(_table("rule", values.pop("rule", {})), earlier.rule if earlier else None)
+    options = dict(earlier.options if earlier else {})
     for name, changes in _table("options", values.pop("options", {})).items():
         check_choice("an estimator in options", name, BUILT_IN)
         options[name] = options.get(name, {}) | _table(f"options of {name}", changes)
-    constants = Constants(base.rule | rule, options)
-    search, loop = constants.of("transformer"), constants.of("mlp")  # these check the rule
-    plain = {key: search[option] for key, option in _SEARCH.items()}
-    plain |= {key: loop[option] for key, option in _LOOP.items()}
-    numpy_values = {key: plain[key] for key in rule if hasattr(rule[key], "tolist")}
-    return Constants(constants.rule | numpy_values, options).completed(())
+    constants = Constants(asdict(rule), options)
+    for name in _RULED:
+        constants.of(name)  # checks the rule's values
+    return constants.completed(())

@@ -22,11 +22,13 @@ class PlainOptions(NetworkOptions):
 class StockOptions(LoopOptions):
     lr: Choices = (0.004, 0.016)
     weight_decay: Choices = (0.03, 0.3)
-    base_steps: float = 800
+    base_steps: float = 1600
+    growth: float = 0.5
+    trial_fraction: float = 0.2
     steps_follow_noise: bool = False
     blocks: int = 2
     heads: int = 4
-    head_size: int = 8
+    head_size: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)

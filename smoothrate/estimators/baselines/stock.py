@@ -64,8 +64,8 @@ class StockTransformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self.embedding(standardised(x)).unfold(1, 2 * self.radius + 1, 1)
-        stream = tokens.flatten(0, 1).permute(2, 0, 1).contiguous()
+        windows = standardised(x).unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        stream = self.embedding(windows.permute(2, 0, 1).contiguous())
         for block in self.blocks[:-1]:
             stream = block(stream, slice(None))
         centre = self.blocks[-1](stream, slice(self.radius, self.radius + 1))
