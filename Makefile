@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test benchmarks
+.PHONY: setup run test check-results benchmarks
 
 setup: .venv/.ready
 
@@ -20,6 +20,9 @@ test: setup
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+check-results: setup
+	$(BIN)/python -m pytest checks
 
 benchmarks: setup
 	$(BIN)/python -m benchmarks

@@ -17,6 +17,7 @@ GROUPS = {
     "finufft": (COLUMNS, fourier.against_finufft),
     "attention": (COLUMNS, rate.attention),
     "sweep": (COLUMNS, rate.sweep),
+    "trained": (COLUMNS, rate.trained),
     "step": (COLUMNS, addition.step),
     "modular": (COLUMNS, modular.step),
     "accuracy": (COLUMNS, addition.time_to_accuracy),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
+from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.transformer import SearchedTransformer
+from smoothrate.estimators.task import Task
+from smoothrate.estimators.trained.estimator import TrainedTransformer
+from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.experiments.settings import Settings
+from smoothrate.functions.targets import draw_target, sample_data
 from smoothrate.networks.attention import windowed_attention
 from smoothrate.studies.measure import measure_rate
 
@@ -83,3 +89,25 @@ def sweep(setup: Setup) -> Iterator[list[str]]:
     (_, ours), (_, peer) = contestants
     require_agreement("sweep", np.abs(ours.output / peer.output - 1).max(), 0.02)
     yield row(f"rate sweep, {_REPEATS * len(Settings.sizes)} fits", "eager PyTorch", ours, peer, 3)
+
+
+def trained(setup: Setup) -> Iterator[list[str]]:
+    """Whole fits on one thread, as a worker makes them. The peer shares our optimiser's kernels."""
+    target = draw_target(DEFAULT, 8, 0)
+    fresh = sample_data(target, 1000, seed=1)[0]
+
+    def fit_all(eager: bool) -> Any:
+        predictions = []
+        for n in Settings.sizes[::2]:
+            device = setup.device if eager else "cpu"  # the kernels run on a CPU only
+            task = Task(n=n, seed=0, device=device, radius=1, channels=1, outputs=1)
+            estimator = TrainedTransformer(task, TrainedOptions(), eager)
+            estimator.fit(*sample_data(target, n))
+            predictions.append(estimator.predict(fresh))
+        return np.array(predictions)
+
+    with limit_threads(1):
+        fit_all(False)  # loads the kernels
+        ours, peer = race(setup.rounds, partial(fit_all, False), partial(fit_all, True))
+    require_agreement("trained", np.mean((ours.output - peer.output) ** 2), 1e-3)
+    yield row("transformer-trained, five fits from 2⁸ to 2¹⁶", "eager PyTorch", ours, peer, 3)
