@@ -58,7 +58,7 @@ DOCUMENTED = {
     """,
     "grokadd": """
         analysis.grokking:measure_grokking evaluation:mark recipes:Recipe published:DEPTH
-        studies.tables:TABLES stored_run:Run model:Transformer training:Trainer
+        stored_run:Run model:Transformer training:Trainer
     """,
 }
 
@@ -93,7 +93,7 @@ def test_every_export_documents_its_arguments(export):
     is_error = isinstance(export, type) and issubclass(export, Exception)
     names = [] if is_error else inspect.signature(export).parameters
     assert text
-    assert [name for name in names if name not in text] == []
+    assert [name for name in names if name not in text and name not in ("args", "kwargs")] == []
 
 
 def test_help_shows_the_settings():

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TypeVar
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -29,6 +30,12 @@ def thread_budget() -> int:
     return _budget.get() or (int(requested) if requested.isdecimal() else 0) or core_count()
 
 
+@lru_cache(maxsize=1)
+def _thread_pools(modules_loaded: int) -> ThreadpoolController:
+    """Finding them takes longer than a small fit, and only an import can add one."""
+    return ThreadpoolController()
+
+
 @contextmanager
 def limit_threads(count: int) -> Iterator[None]:
     """Hold our kernels, and the BLAS and torch loaded so far, to `count` threads; then restore."""
@@ -37,7 +44,7 @@ def limit_threads(count: int) -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(count)
-        stack.enter_context(threadpool_limits(count))
+        stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=count))
         yield
 
 

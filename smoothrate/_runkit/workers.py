@@ -32,7 +32,8 @@ def _start(parent: int) -> None:
     exit_with_parent(parent)
 
 
-def _load_libraries() -> None:
+def _load_libraries(job: object) -> None:
+    """Unpickling the job has loaded the others."""
     import torch  # noqa: F401
 
 
@@ -52,7 +53,7 @@ class _Worker(Generic[Job]):
         self._pool = ProcessPoolExecutor(
             1, initializer=_start, initargs=(os.getpid(),), env=self._limits
         )
-        self._loaded = self._pool.submit(_load_libraries)
+        self._loaded = self._pool.submit(_load_libraries, self.job)
 
     def stop(self) -> None:
         if self._pool is not None:
@@ -76,7 +77,7 @@ class _Worker(Generic[Job]):
         from loky import BrokenProcessPool
 
         if not self.future.done():
-            if not self._loaded.done():  # starting Python is not the job's time
+            if not self._loaded.done():  # starting and importing are not the job's time
                 self._started = time.monotonic()
             if timeout is None or time.monotonic() - self._started < timeout:
                 return None

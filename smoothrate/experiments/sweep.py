@@ -90,6 +90,8 @@ class Sweep(JobFolder):
             self._adopt_problem(problem, travel)
         elif not isinstance(self.plan.problem, SpaceProblem):
             raise InputError("this sweep is of your own problem; pass that to measure_rate again")
+        elif resources.timeout:  # compile the sampler now, so that no fit's time goes on that
+            self.sampler(0).open().sample(1, 1, 0.0, 0)
 
     def _adopt_problem(self, problem: Problem, travel: Travel) -> None:
         self._problem_identity, settings = identity(problem.sampler), self.plan.settings
