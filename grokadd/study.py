@@ -26,6 +26,8 @@ class Flags(StudySettings):
     """Threads of each worker; by default 1."""
     scheduler: str | None = None
     """Address of a Dask scheduler, to train on its workers."""
+    no_graphs: bool = False
+    """On a GPU, take eager steps in place of replaying a CUDA graph."""
     dry_run: bool = False
     """Print the settings, the jobs and an estimate of time and memory, and write nothing."""
 
@@ -44,7 +46,8 @@ def main(flags: Flags) -> None:
     if flags.dry_run:
         print(describe_study(design, resources, start_up=clock.seconds))
     else:
-        print(f"{run_study(design, resources)}\n\nReport: {flags.out / REPORT}")
+        tables = run_study(design, resources, graphs=not flags.no_graphs)
+        print(f"{tables}\n\nReport: {flags.out / REPORT}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,12 @@ from functools import cache
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
 
-from grokadd.models.engines import Engine
+from grokadd.models.engines import Engine, TorchEngine
 from grokadd.tasks.sequences import GAP, Sequences, Tokens, join
 from grokadd.tasks.splits import Grouped, counts_by_group, stacked
 from grokadd.tasks.task import Count, Marks, Problems, Task, count, sorting_order
@@ -40,13 +44,27 @@ def _pieces(size: int) -> Iterator[slice]:
     return (slice(start, start + _PIECE) for start in range(0, size, _PIECE))
 
 
+def _logits(engine: Engine, sequences: Sequences) -> Tensor:
+    """On the model's device: only what is computed from them is copied to the host."""
+    if isinstance(engine, TorchEngine):
+        return engine.device_logits(sequences)
+    return torch.from_numpy(engine.logits(sequences))
+
+
+def _likeliest(engine: Engine, sequences: Sequences) -> NDArray[np.int64]:
+    logits = _logits(engine, sequences)
+    if logits.is_cpu:
+        return logits.numpy().argmax(axis=1)  # several times faster than torch's
+    return logits.argmax(dim=1).cpu().numpy()
+
+
 def mark_sequences(engine: Engine, sequences: Sequences) -> Marks:
     """Whether the model writes each sequence's own reply."""
     correct = np.empty(len(sequences), bool)
     for piece in _pieces(len(sequences)):
         part = sequences[piece]
         guesses = part.tokens[:, 1:].copy()
-        guesses[part.scored_mask()] = engine.logits(part).argmax(axis=1)
+        guesses[part.scored_mask()] = _likeliest(engine, part)
         correct[piece] = (guesses == part.tokens[:, 1:]).all(axis=1)
     return correct
 
@@ -61,14 +79,13 @@ def mark(engine: Engine, task: Task, problems: Problems) -> Marks:
 
 def mean_loss(engine: Engine, task: Task, problems: Problems, answer_only: bool) -> float:
     """Cross-entropy for each scored token, without dropout."""
-    from scipy.special import log_softmax
-
-    sequences, losses = task.encode(problems[sorting_order(problems)]).scoring(answer_only), []
+    sequences = task.encode(problems[sorting_order(problems)]).scoring(answer_only)
+    sums = []
     for piece in _pieces(len(sequences)):
-        targets = sequences[piece].targets()
-        scores = log_softmax(engine.logits(sequences[piece]), axis=1)
-        losses.append(-scores[np.arange(len(targets)), targets])
-    return float(np.concatenate(losses).mean(dtype=np.float64))
+        logits = _logits(engine, sequences[piece])
+        targets = torch.from_numpy(sequences[piece].targets()).to(logits.device).long()
+        sums.append(functional.cross_entropy(logits, targets, reduction="none").double().sum())
+    return torch.stack(sums).sum().item() / int((sequences.stop - sequences.first).sum())
 
 
 def _greedy_replies(engine: Engine, task: Task, problems: Problems) -> Tokens:
@@ -82,7 +99,7 @@ def _greedy_replies(engine: Engine, task: Task, problems: Problems) -> Tokens:
         if not len(writing):
             break
         last = blank.first[writing] + written
-        chosen = engine.logits(Sequences(tokens[writing], last, last + 1)).argmax(axis=1)
+        chosen = _likeliest(engine, Sequences(tokens[writing], last, last + 1))
         tokens[writing, last + 1] = replies[writing, written] = chosen
         writing = writing[chosen != task.end_token]
     return replies

@@ -20,6 +20,7 @@ from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.dry_run import Forecast, describe
 from smoothrate._runkit.folder import RESULT, Stopwatch
+from smoothrate._runkit.jobs import Resources
 
 REPORT_SECONDS = 4.0  # loading matplotlib and drawing the figures, whatever the model
 _LIBRARIES = 600 * 2**20  # bytes that torch, numba and the problems take
@@ -129,6 +130,23 @@ def describe_run(plan: RunPlan, folder: Path, device: str, threads: int, start_u
         notes=[plan.lr_note] if plan.lr_note else [],
     )
     return describe([forecast], overhead=start_up + cost.set_up)
+
+
+def describe_seeds(runs: dict[Path, RunPlan], resources: Resources, start_up: float) -> str:
+    """Times the first run that is left to do. On a GPU, stacks take less than this forecast."""
+    pending = [folder for folder in runs if not (folder / RESULT).exists()]
+    folder, cost = next(iter(pending or runs)), Cost(0.0, 0.0, _LIBRARIES)
+    if pending:
+        cost = estimate_cost(runs[folder], folder, resources.device, resources.threads or 1)
+    names = " ".join(folder.name for folder in pending)
+    forecast = Forecast(
+        config=runs[folder].to_config(),
+        jobs=f"{len(pending)} of {len(runs)} runs to do on {resources.device}: {names}",
+        seconds=[cost.seconds] * len(pending) + [REPORT_SECONDS] * (len(runs) - len(pending)),
+        memory=cost.memory,
+        notes=[note] if (note := runs[folder].lr_note) else [],
+    )
+    return describe([forecast], resources.local_workers, overhead=start_up + cost.set_up)
 
 
 def _kernels_are_cached() -> bool:

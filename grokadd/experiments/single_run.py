@@ -67,6 +67,7 @@ def train(
     threads: int | None = None,
     progress: bool = True,
     tensorboard: bool = False,
+    graphs: bool = True,
     **settings: Any,
 ) -> Run:
     """Train a model and write its report, as `python -m grokadd.run` does.
@@ -82,6 +83,7 @@ def train(
         threads: CPU threads; by default all cores.
         progress: Whether to show a progress bar.
         tensorboard: Whether to log each evaluation for TensorBoard too, in the run folder.
+        graphs: Whether a GPU replays each step as a CUDA graph.
 
     Returns:
         The finished `Run`.
@@ -102,6 +104,7 @@ def train(
         on_eval=on_eval,
         progress=progress,
         tensorboard=tensorboard,
+        graphs=graphs,
     )
     return read_run(folder, choose_plan())
 
@@ -122,6 +125,7 @@ def run_in_folder(
     on_eval: Callback | None = None,
     progress: bool = False,
     tensorboard: bool = False,
+    graphs: bool = True,
 ) -> bool:
     """Train whatever the folder lacks, and write its report.
 
@@ -130,6 +134,7 @@ def run_in_folder(
     """
     threads = checked_threads(threads)
     check_flag("tensorboard", tensorboard)
+    check_flag("graphs", graphs)
     if tensorboard:
         check_tensorboard()
     with ExitStack() as stack:
@@ -162,7 +167,7 @@ def run_in_folder(
             if plan.settings.from_run is not None and not checkpoint:
                 model.load_state_dict(ranks.from_leader(lambda: starting_weights(plan, model)))
             with open_engine(model, threads) as engine:
-                trainer = Trainer(plan, engine, ranks)
+                trainer = Trainer(plan, engine, ranks, graphs)
                 if checkpoint:
                     trainer.restore(checkpoint)
                     if ranks.leads:
@@ -175,7 +180,7 @@ def run_in_folder(
                     log = tensorboard_log(folder, trainer.progress.history)
                     listeners.insert(0, stack.enter_context(log))
                 _train(trainer, folder, clock, listeners, progress and ranks.leads)
-                ranks.from_leader(lambda: _write_results(trainer, folder, clock, threads))
+                ranks.from_leader(lambda: write_results(trainer, folder, clock, threads))
         elif tensorboard and ranks.leads:
             stack.enter_context(tensorboard_log(folder, read_run(folder, plan).history))
         if ranks.leads:
@@ -190,7 +195,7 @@ def _train(
     bar = progress_bar("training", trainer.plan.steps, trainer.progress.step, shown)
     with bar, DeferredSignals() as signals:
         if trainer.progress.step == 0:
-            _keep_if_due(trainer, folder)
+            keep_if_due(trainer, folder)
         while trainer.progress.ending is None:
             part = _train_block(trainer, folder)
             overdue = time.monotonic() - saved_at > SAVE_SECONDS
@@ -200,10 +205,10 @@ def _train(
             trainer.record_loss(loss)
             if evaluated := trainer.evaluation_due:
                 trainer.progress = ranks.from_leader(trainer.evaluate)
-            _keep_if_due(trainer, folder)  # before the checkpoint, so that a resumed run has it
+            keep_if_due(trainer, folder)  # before the checkpoint, so that a resumed run has it
             if evaluated or stopping or saving or trainer.progress.ending:
                 trainer.progress.seconds = clock.seconds
-                ranks.from_leader(lambda: _save(trainer, folder))
+                ranks.from_leader(lambda: save_progress(trainer, folder))
                 saved_at = time.monotonic()
             if evaluated and ranks.leads and trainer.progress.ending != "diverged":
                 row = trainer.progress.history[-1]
@@ -223,24 +228,24 @@ def _train_block(trainer: Trainer, folder: Path) -> torch.Tensor:
         return trainer.train_block()
     losses = [trainer.train_block(limit=1)]
     while trainer.progress.step % BLOCK and not trainer.evaluation_due:
-        _keep_if_due(trainer, folder)
+        keep_if_due(trainer, folder)
         losses.append(trainer.train_block(limit=1))
     return torch.stack(losses).sum()
 
 
-def _keep_if_due(trainer: Trainer, folder: Path) -> None:
+def keep_if_due(trainer: Trainer, folder: Path) -> None:
     every, step = trainer.plan.settings.keep_every, trainer.progress.step
     if every and (step % every == 0 or trainer.progress.ending):
         weights = dict(trainer.model.state_dict())
         trainer.ranks.from_leader(lambda: keep_weights(folder, step, weights))
 
 
-def _save(trainer: Trainer, folder: Path) -> None:
+def save_progress(trainer: Trainer, folder: Path) -> None:
     save_checkpoint(folder, trainer.checkpoint())
     write_history(folder, trainer.progress.history)
 
 
-def _write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: int) -> None:
+def write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: int) -> None:
     """`result.json` comes last: it marks the folder as finished."""
     progress, ranks = trainer.progress, trainer.ranks
     write_history(folder, trainer.progress.history)

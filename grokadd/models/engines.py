@@ -16,7 +16,7 @@ from grokadd.tasks.sequences import Sequences
 from smoothrate._runkit.threads import limit_threads, training_team
 
 _SCORING_BATCH = 4096
-_UNSCORED = -100
+UNSCORED = -100
 
 
 class Engine(Protocol):
@@ -36,19 +36,24 @@ class Engine(Protocol):
         """Do independent pieces of work, in parallel if that helps."""
 
 
+def uses_bfloat16(model: Model) -> bool:
+    """Whether training multiplies in bfloat16. Weights, the optimiser and scoring never do."""
+    may_round = model.device.type == "cuda" and not model.precise_loss
+    return may_round and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class TorchEngine:
     """Calls the model's `forward`. No step reads anything back from the device."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.device = model, model.device
         self._on_gpu = self.device.type == "cuda"
-        may_round = self._on_gpu and not model.precise_loss
-        self._mixed = may_round and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._mixed = uses_bfloat16(model)
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Tensor]:
         """Inputs and targets, (2, batch, length − 1) for each step, sent over in one transfer."""
         pairs = [
-            (step.tokens[:, :-1], np.where(step.scored_mask(), step.tokens[:, 1:], _UNSCORED))
+            (step.tokens[:, :-1], np.where(step.scored_mask(), step.tokens[:, 1:], UNSCORED))
             for step in steps
         ]
         return torch.from_numpy(np.array(pairs)).to(self.device).long().unbind()
@@ -66,18 +71,22 @@ class TorchEngine:
                 if self.model.precise_loss:
                     logits = logits.double()
                 return functional.cross_entropy(
-                    logits, targets.flatten(), ignore_index=_UNSCORED, reduction="sum"
+                    logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum"
                 )
         finally:
             generator.set_state(callers_state)
 
     @torch.no_grad()
-    def logits(self, sequences: Sequences) -> NDArray[np.float32]:
+    def device_logits(self, sequences: Sequences) -> Tensor:
+        """`logits`, left on the model's device."""
         length = int(sequences.stop.max())
         inputs = torch.from_numpy(sequences.tokens[:, :length]).to(self.device).long()
         wanted = torch.from_numpy(sequences.scored_mask()[:, :length]).to(self.device)
         pairs = zip(inputs.split(_SCORING_BATCH), wanted.split(_SCORING_BATCH), strict=True)
-        return torch.cat([self.model.eval()(part)[mask] for part, mask in pairs]).cpu().numpy()
+        return torch.cat([self.model.eval()(part)[mask] for part, mask in pairs])
+
+    def logits(self, sequences: Sequences) -> NDArray[np.float32]:
+        return self.device_logits(sequences).cpu().numpy()
 
     def each(self, work: Callable[[Any], object], items: Iterable[Any]) -> list[object]:
         return [work(item) for item in items]

@@ -1,6 +1,7 @@
 """Train whatever runs a study's folder still lacks, and then report."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +10,7 @@ from typing import Any
 from grokadd.config.plan import RunPlan, checked_plan
 from grokadd.experiments.cost import estimate_cost
 from grokadd.experiments.single_run import run_in_folder
+from grokadd.experiments.stacked_runs import Runs, stacks_of, train_stack
 from grokadd.storage.files import PATCHING, read_result, restore_damaged
 from grokadd.studies.catalogue import STUDIES
 from grokadd.studies.design import Design, reconciled
@@ -28,15 +30,20 @@ _TIMING_SECONDS = 0.3  # that a dry run spends on the steps of each arm
 Files = dict[str, bytes]  # by name
 
 
-def train_in_place(folder: Path, plan: RunPlan, device: str) -> Files:
-    run_in_folder(folder, partial(checked_plan, folder, plan), device=device)
+def train_in_place(folder: Path, plan: RunPlan, device: str, graphs: bool = True) -> Files:
+    run_in_folder(folder, partial(checked_plan, folder, plan), device=device, graphs=graphs)
     return {}
 
 
-def train_and_send(plan: RunPlan, device: str) -> Files:
+def train_stack_in_place(runs: Runs, device: str, graphs: bool) -> Files:
+    train_stack(runs, device, graphs)
+    return {}
+
+
+def train_and_send(plan: RunPlan, device: str, graphs: bool = True) -> Files:
     """A cluster's worker may not see the study's folder, so it sends the finished files back."""
     with TemporaryDirectory() as scratch:
-        train_in_place(Path(scratch), plan, device)
+        train_in_place(Path(scratch), plan, device, graphs)
         return {file.name: file.read_bytes() for file in Path(scratch).glob("[!.]*.*")}
 
 
@@ -55,7 +62,12 @@ def _relative_cost(plan: RunPlan) -> float:
 
 
 class StudyFolder(JobFolder):
-    def __init__(self, design: Design, on_cluster: bool) -> None:
+    """With local GPUs, which `cards` counts, a job trains a stack of runs; else it trains one."""
+
+    def __init__(
+        self, design: Design, on_cluster: bool, cards: int = 0, graphs: bool = True
+    ) -> None:
+        self.cards, self.graphs = cards, graphs
         self.folder, self.design, self.on_cluster = design.folder, design, on_cluster
 
     def runs(self, studies: tuple[str, ...]) -> dict[Path, RunPlan]:
@@ -76,21 +88,31 @@ class StudyFolder(JobFolder):
         return self.design.to_config()
 
     def job_count(self) -> int:
-        return len(self.runs(self.design.asked))
+        return len(self.runs(self.design.asked)) - len(self.pending()) + len(self._groups())
+
+    def _groups(self) -> list[Runs]:
+        if self.cards:
+            return stacks_of(self.pending(), self.cards)
+        return [{folder: plan} for folder, plan in self.pending().items()]
 
     def prepare_jobs(self) -> list[Job]:
         for folder, plan in self.runs(self.design.held).items():
             if (folder / RESULT).exists():
                 restore_damaged(folder, plan)
-        return [self._job(folder, plan) for folder, plan in self.pending().items()]
+        return [self._job(runs) for runs in self._groups()]
 
-    def _job(self, folder: Path, plan: RunPlan) -> Job:
-        train = train_and_send if self.on_cluster else partial(train_in_place, folder)
+    def _job(self, runs: Runs) -> Job:
+        folder, plan = next(iter(runs.items()))
+        train: Callable[..., Files] = partial(train_in_place, folder, plan)
+        if self.on_cluster:
+            train = partial(train_and_send, plan)
+        elif len(runs) > 1:
+            train = partial(train_stack_in_place, runs)
         return Job(
-            name=folder.name,
-            work=partial(train, plan),
+            name=" ".join(member.name for member in runs),
+            work=partial(train, graphs=self.graphs),
             store=partial(_store, folder),
-            cost=_relative_cost(plan),
+            cost=sum(map(_relative_cost, runs.values())),
         )
 
     def patch_helices(self) -> None:
@@ -129,9 +151,11 @@ def describe_study(design: Design, resources: Resources, start_up: float) -> str
     return describe([forecast], workers, overhead=start_up + worker_start + report)
 
 
-def run_study(design: Design, resources: Resources) -> str:
+def run_study(design: Design, resources: Resources, graphs: bool = True) -> str:
     """Returns the closing tables."""
-    study = StudyFolder(design, on_cluster=resources.scheduler is not None)
+    on_cluster = resources.scheduler is not None
+    on_gpus = not on_cluster and resolve_device(resources.device) == "cuda"
+    study = StudyFolder(design, on_cluster, resources.local_workers if on_gpus else 0, graphs)
     for note in design.lr_notes():
         _log.warning("note: %s", note)
     with completed([study], resources, "runs"):

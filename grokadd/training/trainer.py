@@ -45,7 +45,8 @@ def _has_finite_losses(row: Evaluation) -> bool:
 
 
 class Trainer:
-    def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks) -> None:
+    def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks, graphs: bool = True) -> None:
+        self.graphs = graphs
         self.plan, self.recipe, self.task = plan, plan.recipe, plan.task
         self.engine, self.model, self.ranks = engine, engine.model, ranks
         self.optimizer = Optimizer(self.model, self.recipe)
@@ -60,7 +61,7 @@ class Trainer:
         }
         self._phase = 0
         self._full_batch: Sequences | None = None
-        self._stepper: Stepper | None = None
+        self.stepper: Stepper | None = None
 
     def checkpoint(self) -> Checkpoint:
         weights = dict(self.model.state_dict())
@@ -82,7 +83,7 @@ class Trainer:
         self.sampler = make_sampler(plan, cells, derive_seed(plan.settings.seed, "batches", phase))
         if phase == 2 and plan.settings.curriculum == "frozen":
             self.model.embedding.requires_grad_(False)
-        self._stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
+        self.stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
 
     def _block_end(self) -> int:
         step, plan = self.progress.step, self.plan
@@ -116,8 +117,11 @@ class Trainer:
     def train_block(self, limit: int = BLOCK) -> Tensor:
         """Take the next few steps. Returns this rank's part of their summed mean losses."""
         steps = self.next_steps(limit)
-        self._stepper = self._stepper or make_stepper(self.engine, self.optimizer, self.ranks)
-        loss = self._stepper.take(steps)
+        if self.stepper is None:
+            self.stepper = make_stepper(
+                self.plan, self.engine, self.optimizer, self.ranks, self.graphs
+            )
+        loss = self.stepper.take(steps)
         self.progress.step += len(steps)
         return loss
 

@@ -1,0 +1,137 @@
+"""Train a stack of models in steps of fixed shapes that read nothing back from the device.
+
+On a GPU even a single run is a stack, of one.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from grokadd.config.plan import RunPlan
+from grokadd.models.engines import UNSCORED, uses_bfloat16
+from grokadd.models.model import Model
+from grokadd.models.stacked import StackedTransformer
+from grokadd.models.transformer import Transformer
+from grokadd.tasks.splits import stacked
+from grokadd.training.flat_optimizer import FlatOptimizer
+from grokadd.training.graphs import CHECKED_STEPS, Capture, Work, checked_replay
+from grokadd.training.optimizer import Optimizer
+from grokadd.training.steps import Step
+
+MOST_SEQUENCES = 32_768  # in a step; CUDA's attention kernels take fewer than 2¹⁶
+_ENCODED_AT_ONCE = 65_536
+
+
+def can_stack(model: Model) -> bool:
+    """`StackedTransformer` never calls `forward`, and has the layers with norms only."""
+    return isinstance(model, Transformer) and model.is_stock and not model.config.bare
+
+
+def input_length(plan: RunPlan) -> int:
+    """The most positions that any training batch of the run needs."""
+    if plan.task.drawn:
+        return plan.task.max_length - 1
+    problems = stacked(plan.problems("train"))
+    pieces = np.split(problems, range(_ENCODED_AT_ONCE, len(problems), _ENCODED_AT_ONCE))
+    return max(int(plan.task.encode(piece).stop.max()) for piece in pieces)
+
+
+def _varied(tokens: Tensor, seeds: Tensor, rates: Tensor) -> list[Tensor]:
+    """A few steps with inputs that differ, even if only one was sent, to expose a stale input."""
+    count = torch.arange(CHECKED_STEPS, dtype=torch.int32, device=tokens.device)
+    chosen = count % len(tokens)
+    return [
+        tokens[chosen],
+        seeds[chosen] + count[:, None],
+        rates[chosen] / (1 + count[:, None, None]),
+    ]
+
+
+class Stack:
+    """Models that take their steps together.
+
+    Arguments:
+        models: Those that `can_stack`, and that a `FlatOptimizer` takes.
+        optimizers: One for each model.
+        length: All batches are padded to this many positions.
+        capture: Records the step for replay, on its first use; None for eager steps.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Transformer],
+        optimizers: Sequence[Optimizer],
+        length: int,
+        capture: Capture | None = None,
+    ) -> None:
+        count, device, batch = len(models), models[0].device, optimizers[0].recipe.batch
+        self.network = StackedTransformer(models[0].config, batch, length, device)
+        self.optimizer = FlatOptimizer(models, optimizers)
+        self._bfloat16, self._precise = uses_bfloat16(models[0]), models[0].precise_loss
+        # A replayed step finds its inputs, and leaves its losses, where the captured one did.
+        self._tokens = torch.zeros(count, 2, batch, length, dtype=torch.int32, device=device)
+        self._seeds = torch.zeros(count, dtype=torch.int32, device=device)
+        self._lr = torch.zeros(count, 1, device=device)
+        self._losses = torch.zeros(count, device=device)
+        self._capture = capture
+        self._work: Work | None = None if capture else self.step
+
+    @property
+    def replays(self) -> bool:
+        """Whether the step was captured, and passed its check."""
+        return self._work not in (None, self.step)
+
+    def step(self) -> None:
+        """One update of every model, from the inputs in place."""
+        weights = self.optimizer.weights.detach().requires_grad_()
+        inputs, targets = self._tokens.long().unbind(1)
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):
+            logits = self.network.logits(self.optimizer.layout.views(weights), inputs, self._seeds)
+        logits = logits.flatten(0, 1).to(torch.float64 if self._precise else torch.float32)
+        losses = functional.cross_entropy(
+            logits, targets.flatten(), ignore_index=UNSCORED, reduction="none"
+        )
+        means = losses.view(len(weights), -1).sum(dim=1) / (targets != UNSCORED).sum(dim=(1, 2))
+        (gradient,) = torch.autograd.grad(means.sum(), weights)
+        self.optimizer.step(gradient, self._lr)
+        self._losses.add_(means.detach())
+
+    def send(self, steps: Sequence[Sequence[Step]]) -> list[Tensor]:
+        """Each model's next steps as tokens, seeds and learning rates on the device, by step."""
+        tokens = np.zeros((len(steps[0]), *self._tokens.shape), np.int32)
+        tokens[:, :, 1] = UNSCORED
+        for model, own_steps in enumerate(steps):
+            for (inputs, targets), step in zip(tokens[:, model], own_steps, strict=True):
+                rows, scored = step.batch.tokens, step.batch.scored_mask()
+                inputs[:, : scored.shape[1]] = rows[:, :-1]
+                targets[:, : scored.shape[1]] = np.where(scored, rows[:, 1:], UNSCORED)
+        by_step = list(zip(*steps, strict=True))
+        seeds = np.array([[step.dropout_seed for step in row] for row in by_step]).astype(np.int32)
+        rates = np.array([[[step.lr] for step in row] for row in by_step], np.float32)
+        return [torch.from_numpy(array).to(self._lr.device) for array in (tokens, seeds, rates)]
+
+    def run(self, inputs: Sequence[Tensor], work: Work) -> None:
+        """`work` once for each step of what `send` returned."""
+        self._losses.zero_()
+        for values in zip(*inputs, strict=True):
+            for place, value in zip((self._tokens, self._seeds, self._lr), values, strict=True):
+                place.copy_(value)
+            work()
+
+    def take_each(self, steps: Sequence[Sequence[Step]]) -> Tensor:
+        """Take as many steps for each model. Returns each one's summed mean losses."""
+        inputs = self.send(steps)
+        if self._work is None and self._capture is not None:
+            rehearse = partial(self.run, _varied(*inputs))
+            state = [*self.optimizer.state(), self._losses.zero_()]
+            self._work = checked_replay(self.step, self._capture, state, rehearse)
+        self.run(inputs, self._work or self.step)
+        return self._losses.clone()
+
+    def take(self, steps: list[Step]) -> Tensor:
+        """A stack of one model is a `Stepper`."""
+        return self.take_each([steps])[0]
