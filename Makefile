@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test check-results benchmarks
+.PHONY: setup run test check-results benchmarks gpu-check
 
 setup: .venv/.ready
 
@@ -26,3 +26,7 @@ check-results: setup
 
 benchmarks: setup
 	$(BIN)/python -m benchmarks
+
+# It installs nothing, so that it needs no network and keeps the machine's own torch.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check

@@ -5,8 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks import addition, fourier, modular, rate, readers, scaling
-from benchmarks.timing import COLUMNS, Setup
+from benchmarks import (
+    addition,
+    compilers,
+    fourier,
+    modular,
+    rate,
+    readers,
+    released,
+    scaling,
+    stacks,
+)
+from benchmarks.timing import COLUMNS, Setup, Skipped
 from smoothrate._runkit.checks import check_choice, check_integer
 from smoothrate._runkit.command import run_command
 from smoothrate._runkit.presentation import table
@@ -20,6 +30,12 @@ GROUPS = {
     "trained": (COLUMNS, rate.trained),
     "step": (COLUMNS, addition.step),
     "modular": (COLUMNS, modular.step),
+    "released": (COLUMNS, released.step),
+    "compilation": (COLUMNS, released.compilation),
+    "torch-compile": (COLUMNS, compilers.against_torch_compile),
+    "jax": (COLUMNS, compilers.against_jax),
+    "graphs": (COLUMNS, stacks.graphs),
+    "stack": (COLUMNS, stacks.many_seeds),
     "accuracy": (COLUMNS, addition.time_to_accuracy),
     "scoring": (COLUMNS, addition.scoring),
     "readers": (COLUMNS, readers.against_csv),
@@ -27,6 +43,9 @@ GROUPS = {
     "growth": (scaling.GROWTH_COLUMNS, scaling.growth),
     "start": (scaling.START_COLUMNS, scaling.start_up),
 }
+_GPU_ONLY = {"graphs", "stack"}
+# On a GPU the others would not use it, or would time one torch path against itself.
+_ON_GPU = _GPU_ONLY | {"step", "accuracy", "scoring", "shares", "growth"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,13 @@ class Flags:
     """Timed rounds of each contestant."""
 
 
+def _check_device(name: str, device: str) -> None:
+    if device == "cpu" and name in _GPU_ONLY:
+        raise Skipped("it needs --device cuda")
+    if device == "cuda" and name not in _ON_GPU:
+        raise Skipped("it measures a CPU path")
+
+
 def main(flags: Flags) -> None:
     check_choice("device", flags.device, ("cpu", "cuda"))
     check_integer("rounds", flags.rounds, 1, 1000)
@@ -55,10 +81,14 @@ def main(flags: Flags) -> None:
     tables: dict[tuple[str, ...], list[list[str]]] = {}
     for name in flags.only:
         columns, measure = GROUPS[name]
-        with limit_threads(threads):
-            for row in measure(Setup(flags.device, threads, flags.rounds)):
-                print(" | ".join(row), file=sys.stderr)
-                tables.setdefault(columns, []).append(row)
+        try:
+            _check_device(name, flags.device)
+            with limit_threads(threads):
+                for row in measure(Setup(flags.device, threads, flags.rounds)):
+                    print(" | ".join(row), file=sys.stderr)
+                    tables.setdefault(columns, []).append(row)
+        except Skipped as reason:
+            print(f"skipped {name}: {reason}")
     print("\n\n".join(table(columns, rows) for columns, rows in tables.items()))
 
 

@@ -66,7 +66,7 @@ def _tokens(problems: Problems, device: str, length: int = 0) -> Tensor:
     return torch.from_numpy(rows).long().to(device)
 
 
-def _stock_step(
+def stock_step(
     model: StockTransformer, adam: torch.optim.AdamW, tokens: Tensor, answer_only: bool
 ) -> None:
     adam.zero_grad()
@@ -96,7 +96,7 @@ def step(setup: Setup) -> Iterator[list[str]]:
 
         def work() -> None:
             torch.set_num_threads(setup.threads)  # our engine holds the caller's at 1
-            _stock_step(peer, adam, tokens, answer_only=False)
+            stock_step(peer, adam, tokens, answer_only=False)
             torch.set_num_threads(1)
 
         return work
@@ -150,7 +150,7 @@ def train_stock(
     for count in itertools.count():
         start = clock()
         adam.param_groups[0]["lr"] = rate * min((count + 1) / 200, (1 - seconds / budget) / 0.6, 1)
-        _stock_step(model, adam, _tokens(sampler.batch(count), setup.device), answer_only=True)
+        stock_step(model, adam, _tokens(sampler.batch(count), setup.device), answer_only=True)
         if (seconds := seconds + clock() - start) > budget * (checks + 1) / 20:
             checks += 1
             for mine, theirs in zip(ours.parameters(), model.counterparts(ours), strict=True):

@@ -15,6 +15,10 @@ import torch
 COLUMNS = ("work", "beside", "ours", "peer", "ratio (range)", "target", "MiB, ours / peer")
 
 
+class Skipped(Exception):
+    """A group cannot run here. The message says why."""
+
+
 @dataclass(frozen=True)
 class Setup:
     device: str
