@@ -48,7 +48,8 @@ def accuracy_figure(
             markevery=max(1, len(steps) // 20),
             label=literal(cell),
         )
-    above.set(ylabel="test accuracy (%)", ylim=(-2, 102), title=title)
+    above.set(ylabel="test accuracy (%)", ylim=(-2, 102))
+    above.set_title(title, wrap=True)
     columns = 1 + len(above.lines) // 14  # more would not fit beside the axes
     above.legend(
         loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3, ncols=columns
