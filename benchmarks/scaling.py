@@ -26,7 +26,8 @@ SHARE_COLUMNS = ("training step", "time", "GFLOP/s", "of the machine's")
 START_COLUMNS = ("start-up", "result")
 _HEADS, _MODES, _KNOTS, _WIDTH, _BATCH = 3, 92, 185, 32, 2048  # the default fit at n = 2¹⁶
 _COMMANDS = ("smoothrate.rate_experiment", "smoothrate.theory", "smoothrate.fit_curve",
-             "grokadd.run", "grokadd.ask", "grokadd.study", "grokadd.helix")  # fmt: skip
+             "grokadd.run", "grokadd.ask", "grokadd.study", "grokadd.helix",
+             "grokadd.explain")  # fmt: skip
 _COMPILATIONS = """
 import smoothrate as sr
 from smoothrate.functions import fourier

@@ -1,5 +1,6 @@
 """`python -m grokadd.helix`: how much of a set of number embeddings is a helix."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
-from smoothrate._runkit.checks import InputError, check_integer
+from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.command import given, run_command
+from smoothrate._runkit.device import DEVICES, resolve_device
 from smoothrate._runkit.storage import to_json
 
 if TYPE_CHECKING:
+    from grokadd.analysis.layer_patching import Adder
     from grokadd.storage.run import Run
+
+_log = logging.getLogger("grokadd.helix")
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,16 @@ class Flags:
     source: Positional[str]
     """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
     periods: tuple[float, ...] = (10,)
-    """Periods T of the circles. For a run modulo p the default is p/k, for each key frequency k."""
+    """Periods T of the circles. For a run modulo p the default is p/k, for each key frequency k.
+    Otherwise the held-out fits by layer use 2, 5, 10 and 100 by default."""
     numbers: int | None = None
     """Use the numbers below this; by default a matrix's every row, and 100 of a model."""
     tensor: str | None = None
     """The matrix to read from safetensors weights; by default the token embedding."""
     layers: bool = False
-    """For a run: fit the first operand's residual stream after each layer too."""
+    """For a run or hf: fit the first operand's residual stream after each layer too."""
     patch: bool = False
-    """For a run: remove, keep and rotate the helix, and score the model on test problems."""
+    """For a run or hf: put the fitted helix in the model, to test whether it is used."""
     out: Path | None = None
     """A folder for the figure and the spectrum; by default nothing is written."""
     json: bool = False
@@ -41,6 +47,26 @@ class Flags:
     """For hf: a branch, tag or commit, such as step1000; by default main."""
     encoding: str | None = None
     """For a text matrix: its encoding, such as cp932; by default it is detected."""
+    prompt: str | None = None
+    """For hf: with --layers or --patch, how a sum is posed, such as "{a} + {b} = {c}"."""
+    device: str = "auto"
+    """For hf: with --layers or --patch, where the model runs: auto, cpu or cuda."""
+
+
+def _check_flags(flags: Flags) -> None:
+    from grokadd.readers.limits import MAX_ROWS
+
+    if flags.numbers is not None:
+        check_integer("numbers", flags.numbers, 2, MAX_ROWS)
+    check_choice("device", flags.device, DEVICES)
+    if not flags.source.startswith("hf:") and (flags.leading_space or flags.revision is not None):
+        raise InputError("--leading-space and --revision belong to an hf: model; drop them")
+    if flags.prompt is not None and not _runs_language_model(flags):
+        raise InputError("--prompt belongs to an hf: model with --layers or --patch; drop it")
+
+
+def _runs_language_model(flags: Flags) -> bool:
+    return flags.source.startswith("hf:") and (flags.layers or flags.patch)
 
 
 def _open_run(flags: Flags, folder: Path) -> "tuple[Any, Run | None, Sequence[float]]":
@@ -66,16 +92,13 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
     from grokadd.tasks.tokens import NUMBER_TOKENS
 
     path = Path(flags.source).expanduser()
-    is_model = flags.source.startswith("hf:")
-    if not is_model and (flags.leading_space or flags.revision is not None):
-        raise InputError("--leading-space and --revision belong to an hf: model; drop them")
     if flags.source and (path / "tokenizer.json").is_file():
         raise InputError(f"{path} holds a language model, not a run; give hf:{path}")
     if flags.source and path.is_dir():
         return _open_run(flags, path)
     if flags.layers or flags.patch:
-        raise InputError("--layers and --patch need the model; give a run folder")
-    if is_model:
+        raise InputError("--layers and --patch need the model; give a run folder or hf:MODEL")
+    if flags.source.startswith("hf:"):
         from grokadd.readers.hub import hub_embeddings
 
         matrix = hub_embeddings(
@@ -91,26 +114,95 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
     return read_matrix(path, flags.tensor, flags.numbers, flags.encoding), None, flags.periods
 
 
-def main(flags: Flags) -> None:
-    from grokadd.analysis.helix_fit import checked_periods, fit_helix
-    from grokadd.readers.limits import MAX_ROWS
-    from grokadd.reports.helix import helix_summary, write_files
+def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, Any]:
+    """Kantamneni and Tegmark's fit and patch, with their periods unless user or task has others."""
+    from grokadd.analysis.layer_fits import PERIODS, fit_layers
+    from grokadd.analysis.layer_patching import patch_layers
 
-    checked_periods(flags.periods)
-    if flags.numbers is not None:
-        check_integer("numbers", flags.numbers, 2, MAX_ROWS)
-    matrix, run, periods = _open(flags)
-    periods = checked_periods(periods)
+    is_default = "periods" not in given(flags) and periods == list(flags.periods)
+    chosen = PERIODS if is_default else periods
+    found: dict[str, Any] = {}
+    if flags.layers:
+        found["layer_fits"] = fit_layers(adder.numbers, adder.streams, chosen)
+    if flags.patch:
+        found["layer_patching"] = patch_layers(adder, chosen)
+    return found
+
+
+def _test_run(run: "Run", count: int, flags: Flags, periods: list[float]) -> dict[str, Any]:
+    from grokadd.analysis.helix_fit import fit_helix
+    from grokadd.analysis.layer_fits import MIN_NUMBERS
+    from grokadd.analysis.task_adder import TaskAdder
+    from grokadd.models.transformer import Transformer
+    from grokadd.tasks.splits import only, stacked
+
+    found: dict[str, Any] = {}
+    if flags.layers:
+        streams = run.operand_streams()[:, :count]
+        found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
+    if flags.patch:
+        found["patching"] = run.patch_helix(periods)
+    if count < MIN_NUMBERS:
+        _log.warning("note: the held-out fits by layer need %d numbers or more", MIN_NUMBERS)
+        return found
+    assert isinstance(run.model, Transformer)  # `_open_run` refuses any other
+    problems = stacked(only(run.plan.problems("test"), run.settings.cells))
+    return found | _by_layer(TaskAdder(run.model, run.task, problems, count), flags, periods)
+
+
+def _test_matrix(flags: Flags) -> tuple[Any, dict[str, Any]]:
+    from grokadd.analysis.helix_fit import checked_periods, fit_helix
+
+    matrix, run, chosen = _open(flags)
+    periods = checked_periods(chosen)
     found = asdict(fit_helix(matrix, periods))
     if len(matrix) < (flags.numbers or 0):
         raise InputError(
             f"numbers is {flags.numbers}, but the source has {len(matrix)}; give fewer"
         )
-    if run is not None and flags.layers:
-        streams = run.operand_streams()[:, : flags.numbers]
-        found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
-    if run is not None and flags.patch:
-        found["patching"] = run.patch_helix(periods)
+    if run is not None and (flags.layers or flags.patch):
+        found |= _test_run(run, len(matrix), flags, periods)
+    return matrix, found
+
+
+def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[str, Any]]:
+    from grokadd.analysis.helix_fit import fit_helix
+    from grokadd.analysis.language_adder import PROMPT, SPACED_PROMPT, LanguageAdder, prompt_pieces
+    from grokadd.analysis.layer_fits import longest_stretch
+    from grokadd.readers.language_model import load_language_model
+    from grokadd.tasks.tokens import NUMBER_TOKENS
+
+    if flags.tensor is not None:
+        raise InputError("--layers and --patch run the whole model; drop --tensor")
+    prompt = flags.prompt or (SPACED_PROMPT if flags.leading_space else PROMPT)
+    prompt_pieces(prompt)  # refuses a bad one before any download
+    name, count = flags.source.removeprefix("hf:"), flags.numbers or NUMBER_TOKENS
+    model = load_language_model(name, flags.revision, resolve_device(flags.device))
+    adder = LanguageAdder(model, prompt, count)
+    stretch = longest_stretch(adder.numbers)
+    (matrix, *streams), found = adder.streams[:, stretch], {}
+    if len(matrix) >= 2 * len(periods) + 3:
+        found = asdict(fit_helix(matrix, periods))
+        if flags.layers:
+            found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
+    found |= {
+        "prompt": prompt,
+        "left_out": count - len(adder.numbers),
+        "consecutive": adder.numbers[stretch][[0, -1]].tolist(),
+    }
+    return matrix, found | _by_layer(adder, flags, periods)
+
+
+def main(flags: Flags) -> None:
+    from grokadd.analysis.helix_fit import checked_periods
+    from grokadd.reports.helix import helix_summary, write_files
+
+    periods = checked_periods(flags.periods)
+    _check_flags(flags)
+    if _runs_language_model(flags):
+        matrix, found = _test_language_model(flags, periods)
+    else:
+        matrix, found = _test_matrix(flags)
     if flags.out is not None:
         write_files(flags.out, matrix, found, flags.source)
     if flags.json:

@@ -15,6 +15,7 @@ import smoothrate
 RATE, RUN = "smoothrate.rate_experiment", "grokadd.run"
 STUDY, HELIX = "grokadd.study", "grokadd.helix"
 COMMANDS = [RATE, "smoothrate.theory", "smoothrate.fit_curve", RUN, "grokadd.ask", STUDY, HELIX]
+COMMANDS += ["grokadd.explain"]
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 

@@ -11,13 +11,15 @@ from grokadd.analysis.helix_fit import detrended_spectrum
 from grokadd.analysis.periodicity import Periodicity
 from grokadd.analysis.spectra import Peak
 from grokadd.reports.figures import helix_figure
+from grokadd.reports.helix_layers import fits_table, layers_figure, patching_table
 from smoothrate._runkit.presentation import literal, save_figure, table, write_csv
 from smoothrate._runkit.storage import writing_to
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# A `HelixFit` as JSON holds it. The command adds `layers`, a list of such records, and `patching`.
+# A `HelixFit` as JSON holds it. The command adds `layers`, a list of such records, `patching`,
+# `layer_fits`, `layer_patching` and, for a language model, `left_out` and `consecutive`.
 HelixRecord = Mapping[str, Any]
 
 _FIT_MEANINGS = {
@@ -94,9 +96,20 @@ def _peaks_sentence(found: Sequence[Peak]) -> str:
     return f"Strongest periods after the trend, with their fraction of the variance: {listed}."
 
 
-def helix_summary(found: HelixRecord) -> str:
-    """A whole helix report as Markdown: verdicts, their evidence, the regression, any patching."""
-    parts = [
+def _left_out_sentence(found: HelixRecord) -> str:
+    lead = f"The tokenizer splits {found['left_out']:,} of the numbers, which are left out."
+    if not found["left_out"]:
+        return "Every number is one token, and none is left out."
+    if "periodicity" not in found:
+        return f"{lead} Too few of the rest are consecutive for a verdict."
+    first, last = found["consecutive"]
+    return (
+        f"{lead} Verdicts and the regression need consecutive numbers, and use {first} to {last}."
+    )
+
+
+def _test_sections(found: HelixRecord) -> list[str]:
+    return [
         *map(verdict_sentence, found["periodicity"]),
         *_test_tables(found),
         _peaks_sentence(found["peaks"]),
@@ -104,8 +117,19 @@ def helix_summary(found: HelixRecord) -> str:
         "r2 of 1 and a p-value of 0.001.",
         fit_table(found),
     ]
+
+
+def helix_summary(found: HelixRecord) -> str:
+    """A whole helix report as Markdown: verdicts, their evidence, the regression, any patching."""
+    parts = [_left_out_sentence(found)] if "left_out" in found else []
+    if "periodicity" in found:
+        parts += _test_sections(found)
+    if "layer_fits" in found:
+        parts.append(fits_table(found["layer_fits"]))
     if "patching" in found:
         parts.append(patch_tables(found["patching"]))
+    if "layer_patching" in found:
+        parts.append(patching_table(found["layer_patching"]))
     return "\n\n".join(parts)
 
 
@@ -147,7 +171,13 @@ def verdict_figure(matrix: ArrayLike, helix: HelixRecord, title: str) -> "Figure
 
 
 def write_files(folder: Path, matrix: ArrayLike, helix: HelixRecord, title: str) -> None:
-    """Write the figure, the plain spectrum and the detrended one into `folder`."""
+    """Write the figures, the plain spectrum and the detrended one into `folder`."""
+    fits, patching = helix.get("layer_fits"), helix.get("layer_patching")
+    if fits or (patching and patching["patches"]):
+        with writing_to(folder):
+            save_figure(layers_figure(fits, patching, literal(title)), folder / "helix-layers")
+    if "periodicity" not in helix:
+        return
     count, figure = np.shape(matrix)[0], verdict_figure(matrix, helix, literal(title))
     plain = ([k / count, count / k, power] for k, power in enumerate(helix["spectrum"], 1))
     frequencies, variances = detrended_spectrum(matrix)
