@@ -96,7 +96,8 @@ def main(flags: Flags) -> None:
         raise InputError(f"the run in {flags.run} diverged; explain another, or an earlier --step")
     seed, cell = run.settings.split_seed, flags.cell
     if cell is None:
-        cell = max(run.settings.cells, key=lambda name: run.task.training_size(name, seed))
+        longest_first = reversed(run.settings.cells)  # cells that are sampled have equal sizes
+        cell = max(longest_first, key=lambda name: run.task.training_size(name, seed))
     check_choice("cell", cell, run.task.groups)
     explainer, steps = _explainer(run, cell, flags), _followed_steps(run, flags.points)
 

@@ -114,10 +114,16 @@ def position_names(sample: Aligned, sign: str) -> list[str]:
     kinds[0], kinds[sample.prompt_length - 1] = "BOS", "="
     if sample.task.end_token is not None:
         kinds[-1] = "EOS"
+    numbers, numbered = list(sample.task.number_tokens), (*sample.task.operand_names, "c")
+    for position, token in enumerate(sample.tokens[0, : sample.prompt_length].tolist()):
+        if token in numbers:  # stays only where no operand moves it, as with padding zeros
+            kinds[position] = str(numbers.index(token))
     for operand, name in enumerate(sample.task.operand_names):
         for position in np.flatnonzero(_moved_by(sample, operand)):
             kinds[position] = name
     return [
-        f"{kind}{kinds[: position + 1].count(kind)}" if kinds.count(kind) > 1 else kind
+        f"{kind}{kinds[: position + 1].count(kind)}"
+        if kind in numbered and kinds.count(kind) > 1
+        else kind
         for position, kind in enumerate(kinds)
     ]

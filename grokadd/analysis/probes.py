@@ -138,7 +138,8 @@ class Prober:
         """The score `computed` of some features, each at one site."""
         if not sites:
             return {}
-        streams, scores = list(self.both.trace(model, names=stream_names(model)).values()), {}
+        streams = list(self.both.trace(model, names=stream_names(model)).values())
+        scores: dict[str, float] = {}
         for position in {site["position"] for site in sites.values()}:
             tokens = self._token_regression(position)
             for name, site in sites.items():
