@@ -61,12 +61,12 @@ def main(flags: Flags) -> None:
     sections = [f"# {torch.cuda.get_device_name()}, torch {torch.__version__}\n"]
     with TemporaryDirectory() as scratch:
         stages = [  # their limits add up to 450 s
-            ("Agreement tests", 180, "-m", "pytest", "-q", "--tb=line", "-k", "cuda or gpu"),
-            ("The default run", 90, "-c", _DEFAULT_RUN, scratch),
-            ("Benchmarks", 180, "-m", "benchmarks", "--device", "cuda", "--only", *_GROUPS),
+            ("Agreement tests", 180, ["-m", "pytest", "-q", "--tb=line", "-k", "cuda or gpu"]),
+            ("The default run", 90, ["-c", _DEFAULT_RUN, scratch]),
+            ("Benchmarks", 180, ["-m", "benchmarks", "--device", "cuda", "--only", *_GROUPS]),
         ]
         all_passed = True
-        for title, limit, *arguments in stages:
+        for title, limit, arguments in stages:
             passed, section = run_stage(title, limit, *arguments)
             all_passed &= passed
             sections.append(section)

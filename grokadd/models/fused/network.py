@@ -90,7 +90,7 @@ class Pass:
     ) -> None:
         self.config, self.weights, self.gradients, self.rows = config, weights, gradients, rows
         self.dropout = np.float32(0 if seed is None else config.dropout)
-        self.seed, self.site, self.sequence = seed, 0, rows.sequence + np.int32(offset)
+        self.seed, self.site, self.sequence = seed or 0, 0, rows.sequence + np.int32(offset)
         self.piece = _divisor(config.width, LONGEST_VECTOR)
         self.tile = tile_for(config.width, config.ffn_width)
         self.hidden_piece = _divisor(config.ffn_width, _GELU_SPAN)

@@ -37,4 +37,4 @@ def pack(sequences: Sequences, share: bool) -> Rows:
     # Context rows are numbered last and in order, so a token shares the largest above it.
     np.copyto(paths, np.maximum.accumulate(paths, axis=0), where=context)
     sequence, position = np.divmod(cells, np.int32(len(positions)))
-    return Rows(np.count_nonzero(scored), tokens.take(cells), position, sequence, paths)
+    return Rows(int(scored.sum()), tokens.take(cells), position, sequence, paths)
