@@ -49,7 +49,7 @@ def main(flags: Flags) -> None:
     clock = Stopwatch()
 
     from grokadd.config.plan import plan_for
-    from grokadd.config.seed_folders import seed_folders
+    from grokadd.config.seed_folders import plan_for_seed, seed_folders
     from grokadd.config.user_code import import_code, user_code
 
     user, values = user_code(*import_code(flags.task, flags.model)), given(flags, Settings)
@@ -57,12 +57,8 @@ def main(flags: Flags) -> None:
         values["from_run"] = flags.from_run
     if flags.seeds is not None:
         folders = seed_folders(flags.out, flags.seeds, "seed" in values)
-        return _run_seeds(
-            flags,
-            list(folders),
-            lambda folder: plan_for(folder, values | {"seed": folders[folder]}, flags.config, user),
-            clock,
-        )
+        choose_seeds_plan = partial(plan_for_seed, folders, values, flags.config, user)
+        return _run_seeds(flags, list(folders), choose_seeds_plan, clock)
     choose_plan = partial(plan_for, flags.out, values, flags.config, user)
     plan = choose_plan()  # refuses bad input before torch loads
 

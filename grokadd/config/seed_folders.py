@@ -3,7 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from grokadd.config.plan import RunPlan, plan_for
+from grokadd.config.user_code import UserCode
 from smoothrate._runkit.checks import InputError, check_seed
 from smoothrate._runkit.folder import CONFIG
 
@@ -25,3 +28,14 @@ def seed_folders(out: Path, seeds: Sequence[int], seed_given: bool) -> dict[Path
     if out.is_file() or (out / CONFIG).exists():
         raise InputError(f"{out} is a file or holds a run of its own; give --seeds another --out")
     return {out / f"seed-{seed}": seed for seed in seeds}
+
+
+def plan_for_seed(
+    seeds: dict[Path, int],
+    values: dict[str, Any],
+    config: Path | None,
+    user: UserCode,
+    folder: Path,
+) -> RunPlan:
+    """`plan_for` one of the `seed_folders`."""
+    return plan_for(folder, values | {"seed": seeds[folder]}, config, user)
