@@ -108,7 +108,7 @@ def _ladder() -> Preset:
         "eigenbasis": weight_decay,
         "spectrum": fixed_penalty,
     }
-    common = {"sizes": _FIVE_SIZES, "repeats": 10}
+    common = {"sizes": _FIVE_SIZES, "repeats": 5}
     steps = {
         name: common | {"estimators": rungs[:1], "options": {"transformer-trained": options}}
         for name, options in ablations.items()
