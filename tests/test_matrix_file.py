@@ -131,3 +131,8 @@ def test_a_language_models_rows_are_said_to_be_token_ids(name, warns, tmp_path, 
     save_file({name: torch.tensor(MATRIX)}, tmp_path / "model.safetensors")
     read_matrix(tmp_path / "model.safetensors", None, 20)
     assert ("token ids" in caplog.text and "hf:" in caplog.text) == warns
+
+
+def test_a_title_of_one_word_a_column_does_not_turn_the_header_into_a_row(tmp_path):
+    (path := tmp_path / "m.txt").write_text("my number embeddings\n0 1 2\n0.5 1.5 2\n3.5 4 5.5\n")
+    assert read_matrix(path, None, None).tolist() == [[0.5, 1.5, 2], [3.5, 4, 5.5]]

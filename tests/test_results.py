@@ -195,3 +195,17 @@ def test_stored_sweeps_of_the_newer_kinds_open_and_extend(tmp_path, caplog):
     options = {"sizes": [16, 32, 64], "repeats": 2, "out": folder / "trained"}
     sr.measure_rate(SPACE, ["transformer-trained"], **options, **HERE)
     assert "reusing 3 of 6" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("law", "mean", "correlation"), [("beta", 2 / 7, 0), ("markov", 0.5, 0.68)]
+)
+def test_other_input_laws(law, mean, correlation):
+    options = HERE | {"sizes": [256, 1024, 4096], "repeats": 20, "inputs": law}
+    result = sr.measure_rate(SPACE, ["ridge"], **options)
+    x = result.fitted("ridge").x[..., 0]
+    assert x.mean(axis=0) == pytest.approx([mean] * 3, abs=0.02)
+    assert np.corrcoef(x.T)[[0, 1], [1, 2]] == pytest.approx([correlation] * 2, abs=0.05)
+    last = result["ridge"].points[-1]
+    assert last["risk"] == pytest.approx(sr.risk_floor(1, 4096, 1), rel=0.3)
+    assert (last["floor"] is None) == (law == "markov")

@@ -20,9 +20,12 @@ def _without_top_row(table: Table) -> Table:
     (_, first), *rest = table.rows.items()
     numbered = [cell for cell in first if words(cell) not in ("", *ROW_NAMES)]
     is_count_line = len(first) > 2 and first[1] == str(len(first) - 1) and not any(first[2:])
+    # Under a line of names, which may be a title, 0, 1, 2 is a header only among fractions.
+    has_fractions = any(re.search("[.,]", cell) for _, row in rest[:3] for cell in row)
+    may_be_header = not any(table.header) or (len(numbered) > 2 and has_fractions)
     if table.separator == " " and is_count_line:
         header = ["word", *[""] * (len(first) - 1)]
-    elif len(numbered) > 1 and counts_up(numbered) and not any(table.header) and table.separator:
+    elif len(numbered) > 1 and counts_up(numbered) and may_be_header and table.separator:
         header = first
     else:
         return table

@@ -29,6 +29,7 @@ class Task:
         a_dagger: The effective smoothness a†; None for a problem with no theory.
         roughest: The smallest smoothness of any coordinate.
         basis: The target with all its coefficients set to zero.
+        inputs: The name of the inputs' law, in a built-in space.
         piecewise: Whether the tokens that matter move with the input.
         reach: If so, how far a token's importance looks. `radius` includes it.
         max_weight, max_nonzeros: The paper's B and S, if the transformers must keep to them.
@@ -44,6 +45,7 @@ class Task:
     a_dagger: float | None = None
     roughest: float | None = None
     basis: Target | None = field(default=None, repr=False)
+    inputs: str = "uniform"
     piecewise: bool = False
     reach: int = 0
     max_weight: float | None = None

@@ -86,6 +86,7 @@ class Fit:
             a_dagger=space.a_dagger,
             roughest=float(space.a.min()),
             basis=sampler.target.with_coefficients(0 * sampler.coefficients),
+            inputs=sampler.inputs,
             piecewise=isinstance(space, Piecewise),
             reach=space.reach if isinstance(space, Piecewise) else 0,
         )

@@ -172,7 +172,7 @@ def _on_space(values: Values, space: Space | None) -> tuple[Settings, RateProble
     if (truncation := settings.truncation) is None:
         truncation = _default_truncation(space, settings)
     check_real("truncation", truncation, 0, strict=True)
-    problem = SpaceProblem(space, truncation, settings.permute_channels)
+    problem = SpaceProblem(space, truncation, settings.permute_channels, settings.inputs)
     return replace(settings, truncation=truncation, **filled), problem
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 KIND = "smoothrate"
 # What a space holds itself, and what else only a space of random targets has a use for.
 SPACE_SETTINGS = ("space", "a", "piecewise", "importance", "gap", "beta", "radius", "channels")
-TARGET_SETTINGS = ("truncation", "permute_channels")
+TARGET_SETTINGS = ("truncation", "permute_channels", "inputs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class Settings:
     """Numbers in a token. Added ones are smoother."""
     permute_channels: bool = False
     """Shuffle the channels in each repeat, so that only ridge knows which matter."""
+    inputs: str = "uniform"
+    """uniform, beta (skewed and independent) or markov (neighbouring tokens are correlated)."""
     outputs: int = 1
     """Outputs of each sequence."""
     noise: float = 1.0

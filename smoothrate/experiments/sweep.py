@@ -136,7 +136,8 @@ class Sweep(JobFolder):
     def sampler(self, repeat: int, target: Target | None = None) -> Parcel[Sampler]:
         if self._users_sampler is not None:
             return self._users_sampler
-        return Parcel(TargetSampler.of(target or self._drawn_target(repeat)))
+        target = target or self._drawn_target(repeat)
+        return Parcel(TargetSampler.of(target, self.plan.settings.inputs))
 
     def _drawn_target(self, repeat: int) -> Target:
         return cast(SpaceProblem, self.plan.problem).target(self.plan.settings.seed, repeat)

@@ -5,8 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from smoothrate._runkit.checks import InputError, check_choice
 from smoothrate._runkit.seeds import derive_seed
 from smoothrate.functions.floor import CUT_SHARE, cut_energy, risk_floor, term_variances
+from smoothrate.functions.input_laws import INPUT_LAWS
 from smoothrate.functions.piecewise import Piecewise
 from smoothrate.functions.problem import RateProblem, Sample
 from smoothrate.functions.spaces import SPACES, Floats, Space, kept_blocks, ordered_terms
@@ -20,36 +22,55 @@ class TargetSampler:
     space: Space
     truncation: float
     coefficients: Floats
+    inputs: str = "uniform"
 
     @classmethod
-    def of(cls, target: Target) -> "TargetSampler":
-        return cls(target.space, target.truncation, target.coefficients)
+    def of(cls, target: Target, inputs: str) -> "TargetSampler":
+        return cls(target.space, target.truncation, target.coefficients, inputs)
 
     @cached_property
     def target(self) -> Target:
         return Target(self.space, self.truncation, self.coefficients)
 
     def sample(self, n: int, outputs: int, noise: float, seed: int) -> Sample:
-        return sample_data(self.target, n, outputs, noise, seed)
+        if self.inputs == "uniform":
+            return sample_data(self.target, n, outputs, noise, seed)
+        law, rng = INPUT_LAWS[self.inputs], np.random.default_rng(seed)
+        x = law.draw(rng, (n, outputs + 2 * self.space.radius, self.space.channels))
+        return x, self.target(law.to_uniform(x)) + noise * rng.standard_normal((n, outputs))
 
     def test_sample(self, n: int, outputs: int, seed: int) -> Sample:
-        return sample_data(self.target, n, outputs, 0, seed)
+        return self.sample(n, outputs, 0, seed)
 
 
 class SpaceProblem(RateProblem):
-    def __init__(self, space: Space, truncation: float, permute_channels: bool = False) -> None:
+    def __init__(
+        self,
+        space: Space,
+        truncation: float,
+        permute_channels: bool = False,
+        inputs: str = "uniform",
+    ) -> None:
+        check_choice("inputs", inputs, INPUT_LAWS)
+        if inputs != "uniform" and isinstance(space, Piecewise):
+            raise InputError("piecewise targets have an input law of their own; drop --inputs")
+        self.inputs = inputs
         self.space, self.truncation, self.permute_channels = space, truncation, permute_channels
         self.radius, self.channels, self.exponent = space.radius, space.channels, space.exponent
         self.terms = int(kept_blocks(space, truncation).sizes.sum())
         kind = f"piecewise {space.kind}" if isinstance(space, Piecewise) else space.kind
         self.title = f"{kind} space, a† = {space.a_dagger:.3g}, {space.a.size} coordinates"
+        if inputs != "uniform":
+            self.title += f", {inputs} inputs"
 
     @property
     def a_dagger(self) -> float:
         return self.space.a_dagger
 
-    def floor(self, observations: int, noise: float) -> float:
+    def floor(self, observations: int, noise: float) -> float | None:
         """Over the terms that the targets have, so that it is a true lower bound."""
+        if not INPUT_LAWS[self.inputs].is_independent:
+            return None
         return risk_floor(self.a_dagger, observations, noise, self.terms)
 
     def target(self, seed: int, repeat: int) -> Target:
@@ -95,6 +116,11 @@ class SpaceProblem(RateProblem):
             notes.append(
                 "Neighbouring outputs mostly share their top tokens, so the floor may be out of "
                 "reach. Measure piecewise rates with one output a sequence."
+            )
+        if not INPUT_LAWS[self.inputs].is_independent:
+            notes.append(
+                "With dependent inputs there is no floor, so compare with ridge. The shares of "
+                "variance are those that independent inputs would give."
             )
         least = risk_floor(self.a_dagger, largest * outputs, noise)
         if (share := cut_energy(self.a_dagger, self.terms) / least) >= CUT_SHARE:

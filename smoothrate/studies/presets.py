@@ -115,7 +115,7 @@ def _ladder() -> Preset:
     }
     return Preset(
         parts={RUNGS: common | {"estimators": rungs}} | steps,
-        fixed=("estimators", "piecewise"),
+        fixed=("estimators", "piecewise", "inputs"),
         question=(
             "How near the floor does each estimator come, and what is it told? The other sweeps "
             "take parts out of transformer-trained. All see the same draws."

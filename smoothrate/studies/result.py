@@ -132,7 +132,8 @@ class Result(Curves):
             return self._sweep.sampler(repeat)
         if not isinstance(self.plan.problem, SpaceProblem):
             raise InputError("the folder does not hold your problem; call measure_rate on it again")
-        return Parcel(TargetSampler.of(self.plan.problem.target(self.plan.settings.seed, repeat)))
+        target = self.plan.problem.target(self.plan.settings.seed, repeat)
+        return Parcel(TargetSampler.of(target, self.plan.settings.inputs))
 
 
 def load_result(folder: str | PathLike[str]) -> Result:

@@ -10,6 +10,7 @@ from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.baselines.options import RidgeOptions
 from smoothrate.estimators.task import Diverged, Task
 from smoothrate.functions.floor import term_variances
+from smoothrate.functions.input_laws import INPUT_LAWS
 from smoothrate.functions.spaces import Floats
 
 
@@ -23,12 +24,12 @@ class Ridge:
         variances = term_variances(a_dagger, len(target.coefficients))
         count = max(1, int((variances * task.information >= options.negligible).sum()))
         self.task, self._basis = task, target.basis_of(slice(count))
-        self._space = target.space
+        self._space, self._to_uniform = target.space, INPUT_LAWS[task.inputs].to_uniform
         self._penalty = self._noise**2 / variances[:count]
         self.details = {"terms": count}
 
     def fit(self, x: Floats, y: Floats) -> None:
-        x = self._space.arrange(x)
+        x = self._space.arrange(self._to_uniform(x))
         y = y.reshape(len(x), -1)
         basis, penalty, shape = self._basis, self._penalty, (len(self._penalty),) * 2
 
@@ -46,6 +47,6 @@ class Ridge:
             raise Diverged("conjugate gradients did not converge")
 
     def predict(self, x: Floats) -> Floats:
-        arranged = self._space.arrange(x)
+        arranged = self._space.arrange(self._to_uniform(x))
         outputs = arranged.shape[1] - self._space.a.shape[1] + 1
         return self._basis.combine(self.coefficients, arranged, outputs).reshape(len(x), -1)
