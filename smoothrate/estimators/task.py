@@ -73,6 +73,7 @@ class Estimator(Protocol):
 
     - `details`: a dict of numbers and flags, which is kept in the fit's record.
     - `model` and `history`, which `Result.fitted` hands on.
+    - `attention_history`: rows with a `step` and `weights` (heads, offsets), for the report.
     """
 
     def fit(self, x: Floats, y: Floats) -> Any: ...

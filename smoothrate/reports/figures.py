@@ -119,7 +119,7 @@ def offsets_figure(history: list[Attention], title: str) -> "Figure":
             continue
         mesh = axes.pcolormesh(steps, offsets, weights[:, head].T, vmin=0, vmax=1, cmap="Blues")
         axes.set_title(f"head {head + 1}", fontsize=9)
-        axes.set_xscale("symlog", linthresh=10)
+        axes.set_xscale("symlog", linthresh=2)
         axes.set(xlim=(0, steps[-1]), yticks=offsets[:: max(1, window // 4)])
     figure.supxlabel("step", fontsize=10)
     figure.supylabel("offset", fontsize=10)

@@ -20,6 +20,7 @@ from smoothrate.functions.spaces import Floats
 
 _BETA1 = 0.9
 _BASIS_ROWS = 2048
+_LOG_SPACING = 1.3  # attention moves most in the first steps, so it is noted most often there
 _LEAST_NOISE = 1e-8  # of the labels' variance, so that exact labels leave some penalty
 
 
@@ -48,6 +49,7 @@ class Descent:
         self._first, self._second = zero_weights(start.sizes), zero_weights(start.sizes)
         self._factors = np.ones(start.gain.shape)  # of the penalty, by head and eigenvector
         self._basis = eigenbasis(self._head_outputs(), start.gain, start.bias, options)
+        self.logits_by_step = {0: start.logits.copy()}
         self.residual_variance = 1.0  # labels are standardised
 
     def _head_outputs(self) -> Singles:
@@ -132,6 +134,9 @@ class Descent:
             kernels.focus_gradient(*state[:3], *focus, *gradient[:3])
             lr = options.lr * fraction * min(self.steps / options.warmup, 1)
             kernels.adam_update(*adam, lr, _BETA1, options.beta2, self.steps)
+            if self.steps >= _LOG_SPACING * next(reversed(self.logits_by_step)):
+                self.logits_by_step[self.steps] = state.logits.copy()
+        self.logits_by_step[self.steps] = state.logits.copy()
         if not np.isfinite(state.flat).all():
             raise Diverged(f"the weights were not finite after step {self.steps}")
         self.residual_variance = 2 * loss / len(stage.schedule)
@@ -165,4 +170,5 @@ class Descent:
             part.of_heads(heads) for part in (self.state, self._first, self._second)
         )
         self._factors = self._factors[heads]
+        self.logits_by_step = {step: row[heads] for step, row in self.logits_by_step.items()}
         self._basis = type(self._basis)(*(part[heads] for part in vars(self._basis).values()))

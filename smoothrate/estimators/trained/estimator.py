@@ -33,7 +33,6 @@ _MEASURED_SIZE = 256  # window plus channels, up to which the paper's B and S ar
 class Progress(TypedDict):
     step: int
     loss: float  # the mean squared error on the batches since the row before
-    attention: list[list[float]]  # (heads, offsets)
 
 
 class TrainedTransformer:
@@ -64,6 +63,10 @@ class TrainedTransformer:
             if rounds:
                 self._revive_heads(descent, rounds)
             self._converge(descent, settled=bool(rounds))
+        self.attention_history = [
+            {"step": step, "weights": softmax(logits.astype(float), axis=1).round(4).tolist()}
+            for step, logits in descent.logits_by_step.items()
+        ]
         module = OffsetTransformer(descent.weights(), centre, spread, mean, self._scale)
         self.model: OffsetTransformer | Transformer = module
         self.details: dict[str, float] = {"heads": len(module.logits), "steps": descent.steps}
@@ -77,10 +80,6 @@ class TrainedTransformer:
         model = self.model.to(self._device).double()
         return predict_in_pieces(model, x)
 
-    @property
-    def attention_history(self) -> list[dict[str, object]]:
-        return [{"step": row["step"], "weights": row["attention"]} for row in self.history]
-
     def _gradient_on(self, x: Floats, y: Floats) -> Gradient:
         # A batch is consecutive rows of the shuffled sample, and the last one wraps around.
         order = np.resize(self._rng.permutation(y.size), y.size + self.options.batch_size(y.size))
@@ -91,9 +90,8 @@ class TrainedTransformer:
         return FusedGradient(inputs, labels)
 
     def _note(self, descent: Descent) -> None:
-        attention = softmax(descent.state.logits.astype(float), axis=1).round(4).tolist()
         loss = descent.residual_variance * self._scale**2
-        self.history.append({"step": descent.steps, "loss": loss, "attention": attention})
+        self.history.append({"step": descent.steps, "loss": loss})
 
     def _run(self, descent: Descent, stage: Stage) -> None:
         descent.run(stage)
@@ -121,8 +119,6 @@ class TrainedTransformer:
                 for head in new:
                     descent.redraw(head)
         descent.keep(useful)
-        for row in self.history:  # so that a head is the same one in every row
-            row["attention"] = [row["attention"][head] for head in useful]
 
     def _useful_heads(self, descent: Descent) -> list[int]:
         """The most salient first, without those that are idle or repeat a better one."""
