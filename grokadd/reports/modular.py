@@ -81,7 +81,7 @@ def progress_figure(history: Sequence[Evaluation], title: str) -> "Figure":
     loss.set(ylabel="loss", yscale="log")
     norm.set(ylabel="weight norm", xlabel="step", xlim=(0, None))
     for axes in (accuracy, loss):
-        axes.legend(frameon=False)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for axes in (accuracy, loss, norm):
         axes.grid(alpha=0.25)
     return figure
