@@ -29,7 +29,7 @@ def test_links_lead_somewhere(page):
 def commands():
     text = "\n".join(page.read_text() for page in PAGES)
     blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
-    return sorted(set(re.findall(r"-m ((?:smoothrate|grokadd)\..*)", blocks)))
+    return sorted(set(re.findall(r"-m ((?:smoothrate|grokadd)\.[^&\n]*)", blocks)))
 
 
 @pytest.mark.parametrize("command", commands())
