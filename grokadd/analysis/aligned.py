@@ -119,7 +119,7 @@ def position_names(sample: Aligned, sign: str) -> list[str]:
         if token in numbers:  # stays only where no operand moves it, as with padding zeros
             kinds[position] = str(numbers.index(token))
     for operand, name in enumerate(sample.task.operand_names):
-        for position in np.flatnonzero(_moved_by(sample, operand)):
+        for position in np.flatnonzero(_moved_by(sample, operand)).tolist():
             kinds[position] = name
     return [
         f"{kind}{kinds[: position + 1].count(kind)}"

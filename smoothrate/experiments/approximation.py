@@ -76,7 +76,7 @@ class ApproximationPlan:
 
     @property
     def truncation(self) -> float:
-        """The series goes on well past the finest accuracy."""
+        """The series continues well past the finest accuracy."""
         space = self.domain
         return truncation_for(space, terms_within(space.a_dagger, (min(self.accuracies) / 5) ** 2))
 
