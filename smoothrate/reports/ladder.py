@@ -19,12 +19,12 @@ _STEPS = (
 def ladder_extras(parts: Parts) -> Extras:
     figure = new_figure(10, 5.6)
     rungs, ablation = figure.subplots(1, 2, sharey=True)
-    draw_ratios(parts[RUNGS], rungs)
     steps = [(parts[part], name, label) for part, name, label in _STEPS if name in parts[part]]
     styles = {name: index for index, name in enumerate(parts[RUNGS])}
-    for index, (result, name, label) in enumerate(steps, len(styles) - 1):
+    for index, (result, name, label) in enumerate(steps, len(styles) - 2):
         style = styles[name] if result is parts[RUNGS] else index  # a rung looks the same in both
         draw_curve(ablation, label, result[name], style, result.floors)
+    draw_ratios(parts[RUNGS], rungs)  # only now, since it fixes the limits that both share
     finish_ratios(ablation)
     legend_below(ablation)
     rungs.set_title("The ladder")
