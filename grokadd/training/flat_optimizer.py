@@ -79,9 +79,9 @@ class FlatOptimizer:
         direction = gradient[:, span].view_as(momentum)
         momentum.lerp_(direction, 1 - self.recipe.momentum)
         direction.lerp_(momentum, self.recipe.momentum)  # Nesterov
-        update = self.orthogonalise(direction.flatten(0, 1)).reshape(len(lr), -1)
-        weights = self.weights[:, span].mul_(1 - lr * self.recipe.weight_decay)
-        weights.addcmul_(update, lr, value=-(max(1, rows / columns) ** 0.5))
+        update = self.orthogonalise(direction.flatten(0, 1)).unflatten(0, (len(lr), -1))
+        weights = self.weights[:, span].mul_(1 - lr * self.recipe.weight_decay).view_as(momentum)
+        weights.addcmul_(update, lr[..., None, None], value=-(max(1, rows / columns) ** 0.5))
 
     def _adamw(self, gradient: Tensor, lr: Tensor) -> None:
         gradient, beta2 = gradient[:, self._adamw_span], self.recipe.beta2

@@ -4,7 +4,7 @@ A batch is cut into chunks, each computed whole by one thread with single-thread
 meet once a pass, and activations stay in cache. Chunks are summed in order, whichever ends first.
 """
 
-import threading
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,13 +15,22 @@ from torch import Tensor
 from grokadd.models.flat import FlatLayout
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32
-from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, Scratch, with_transposes
+from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, with_transposes
 from grokadd.models.fused.packing import pack
+from grokadd.models.fused.scratch import Scratch, ThreadScratch
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.sequences import Sequences
 from smoothrate._runkit.threads import ThreadTeam
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 32, 128  # sequences
+_SHORT = 16  # tokens; a chunk of such sequences may be twice as large
+
+
+def _chunk_size(batch: Sequences, threads: int) -> int:
+    """Equal chunks, and as many for each thread, so that none waits for another."""
+    largest = _LARGEST_CHUNK * (2 if batch.tokens.shape[1] <= _SHORT else 1)
+    chunks = threads * math.ceil(len(batch) / (threads * largest))
+    return max(math.ceil(len(batch) / chunks), _SMALLEST_CHUNK)
 
 
 def can_fuse(model: Transformer) -> bool:
@@ -37,12 +46,7 @@ class FusedEngine:
         self.model, self.config, self.team = model, model.config, team
         self.layout = FlatLayout(model)
         self._chunk_gradients: list[tuple[Tensor, Arrays]] = []
-        self._transposes, self._local = Scratch(), threading.local()
-
-    def _scratch(self) -> Scratch:
-        if not hasattr(self._local, "scratch"):
-            self._local.scratch = Scratch()
-        return self._local.scratch
+        self._transposes, self._scratch = Scratch(), ThreadScratch()
 
     def weights(self) -> Arrays:
         """The model's tensors as arrays that share their memory."""
@@ -60,7 +64,7 @@ class FusedEngine:
 
         def chunk(start: int) -> Array32:
             rows = pack(sequences[start : start + _LARGEST_CHUNK], share=True)
-            return Pass(self.config, weights, {}, rows, self._scratch()).logits()[0].copy()
+            return Pass(self.config, weights, {}, rows, self._scratch.own).logits()[0].copy()
 
         return np.concatenate(self.team.each(chunk, range(0, len(sequences), _LARGEST_CHUNK)))
 
@@ -75,7 +79,7 @@ class FusedEngine:
     ) -> tuple[float, Tensor]:
         """The summed loss, and its gradient in `layout`, which the next call overwrites."""
         weights = with_transposes(weights, self._transposes)
-        size = min(max(-(-len(batch) // self.team.size), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        size = _chunk_size(batch, self.team.size)
         starts = range(0, len(batch), size)
         while len(self._chunk_gradients) < len(starts):
             flat = torch.empty(self.layout.size)
@@ -90,7 +94,7 @@ class FusedEngine:
             flat.zero_()
             with np.errstate(all="ignore"):  # divergence is read from the loss
                 logits, backward = Pass(
-                    self.config, weights, gradients, rows, self._scratch(),
+                    self.config, weights, gradients, rows, self._scratch.own,
                     seed % 2**32, offset + start,
                 ).logits()  # fmt: skip
                 targets = part.tokens[

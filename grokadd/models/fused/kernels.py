@@ -77,8 +77,15 @@ def _fill_keys(seed: int, site: int, sequence: Indices, position: Indices, keys:
         keys[i] = _mix(uint32(run_base ^ _mix(uint32(sequence[i] * 32 + position[i] % 32))))
 
 
-def embed(table: Array32, places: Array32, token: Indices, position: Indices, out: Array32) -> None:
-    np.add(table.take(token, axis=0), places.take(position, axis=0), out=out)
+@kernel
+def embed(
+    table: Array32, places: Array32, token: Indices, position: Indices, out: Array32, piece: Length
+) -> None:
+    width = out.shape[1]
+    for i in range(len(out)):
+        for j in range(0, width, len(piece)):
+            row = load(table, element(token, i) * width + j, piece)
+            store(out, i * width + j, row + load(places, element(position, i) * width + j, piece))
 
 
 @kernel

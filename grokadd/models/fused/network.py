@@ -15,6 +15,7 @@ from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32, Keys
 from grokadd.models.fused.packing import Rows
 from grokadd.models.fused.products import NOTHING, add_gradients, multiply, tile_for
+from grokadd.models.fused.scratch import Scratch
 from smoothrate._runkit.simd import Length
 
 Arrays = dict[str, Array32]
@@ -23,7 +24,6 @@ Step = tuple[Array32, Backward]
 
 LONGEST_VECTOR = 256  # floats; longer ones compile slowly, and past 1,000 not at all
 _ATTENTION_SPAN, _GELU_SPAN = 64, 64  # floats that stay in registers
-_CACHE_LINE = 16  # floats
 _NO_KEYS = np.empty(0, np.uint32)
 
 
@@ -38,27 +38,6 @@ def _head_lanes(heads: int, head_width: int) -> tuple[Length, Length]:
     """The columns and the heads that attention takes at a time."""
     group = _divisor(heads, _ATTENTION_SPAN // head_width)
     return Length(len(group) * head_width), group
-
-
-class Scratch:
-    """Memory that a thread reuses from pass to pass; fresh pages cost more than the kernels do."""
-
-    def __init__(self) -> None:
-        self._memory = np.empty(0, np.float32)
-        self._used = 0
-
-    def reset(self) -> None:
-        if self._used > len(self._memory):
-            memory = np.empty(2 * self._used, np.float32)
-            self._memory = memory[-(memory.ctypes.data // 4) % _CACHE_LINE :]
-        self._used = 0
-
-    def take(self, rows: int, columns: int) -> Array32:
-        start, size = self._used, rows * columns
-        self._used += size + -size % _CACHE_LINE
-        if self._used > len(self._memory):
-            return np.empty((rows, columns), np.float32)
-        return np.ndarray((rows, columns), np.float32, self._memory, 4 * start)
 
 
 def with_transposes(weights: Arrays, scratch: Scratch) -> Arrays:
@@ -136,7 +115,7 @@ class Pass:
         token, position = self.rows.token, self.rows.position
         x = self.take(len(token), self.config.width)
         table, places = self.weights["embedding.weight"], self.weights["positions"]
-        kernels.embed(table, places, token, position, x)
+        kernels.embed(table, places, token, position, x, self.piece)
 
         def backward(d: Array32) -> Array32:
             kernels.scatter_add(d, token, self.gradients["embedding.weight"], self.piece)
@@ -159,6 +138,40 @@ class Pass:
         out, bias = self.take(len(x), len(weight)), self.weights[name + ".bias"]
         return multiply(x, self.weights[name + ".weight.T"], out, tile, bias, addend), backward
 
+    def _tables_are_smaller(self) -> bool:
+        config = self.config
+        table_rows = len(self.weights["embedding.weight"]) + config.max_length
+        return not config.prenorm and config.layers > 1 and 2 * table_rows < len(self.rows.token)
+
+    def _first_qkv(self, x: Array32, name: str) -> Step:
+        """`_product` of the embedded tokens: the sum of one for the token and one for the position.
+
+        The two tables have far fewer rows than a chunk. The positions must be fixed.
+        """
+        tables = [self.weights["embedding.weight"], self.weights["positions"]]
+        token, vocabulary = self.rows.token, len(tables[0])
+        position = self.rows.position + np.int32(vocabulary)
+        inputs = np.concatenate(tables, out=self.take(sum(map(len, tables)), x.shape[1]))
+        weight = self.weights[name + ".weight"]
+        products = self.take(len(inputs), len(weight))
+        multiply(inputs, self.weights[name + ".weight.T"], products, self.tile)
+        products[vocabulary:] += self.weights[name + ".bias"]
+        out = self.take(len(x), len(weight))
+        kernels.embed(products, products, token, position, out, self.piece)
+
+        def backward(d: Array32, addend: Array32) -> Array32:
+            products.fill(0)
+            for index in (token, position):
+                kernels.scatter_add(d, index, products, self.piece)
+            d_weight, d_bias = self.gradients[name + ".weight"], self.gradients[name + ".bias"]
+            add_gradients(products, inputs, d_weight, d_bias, self.tile)
+            d_bias /= 2  # each row of `d` is in both tables
+            d_table = self.gradients["embedding.weight"]
+            multiply(products[:vocabulary], weight, d_table, self.tile, addend=d_table)
+            return addend  # nothing of this gradient passes through the stream
+
+        return out, backward
+
     def _norm(self, x: Array32, name: str) -> Step:
         gain, shift = self.weights[name + ".weight"], self.weights[name + ".bias"]
         out, stats = self.take(*x.shape), self.take(len(x), 2)
@@ -173,7 +186,8 @@ class Pass:
 
     def _attention(self, x: Array32, layer: str, count: int) -> Step:
         rows = self.rows
-        qkv, product_backward = self._product(x, layer + "qkv")
+        by_table = layer == "layers.0." and self._tables_are_smaller()
+        qkv, product_backward = (self._first_qkv if by_table else self._product)(x, layer + "qkv")
         weights = self.take(count, rows.paths.shape[1] * self.config.heads)
         out, keep = self.take(count, self.config.width), NOTHING
         if self.dropout:
