@@ -70,6 +70,8 @@ def test_a_helix_that_is_used_is_told_from_one_that_is_only_there(read, used, mo
     assert (ablation["rank"], ablation["intact"], rotation["problems"]) == (3, 1, 45)
     assert (ablation["helix"]["removed"] < 0.5, ablation["helix"]["kept"] == 1) == (used, used)
     assert ablation["random"]["removed"] == 1
+    assert ablation["matched"]["variance"] == pytest.approx(ablation["helix"]["variance"])
+    assert ablation["random"]["variance"] < ablation["helix"]["variance"] / 10
     assert rotation["helix"] == {"moved": used, "unchanged": not used}
     assert rotation["random"]["moved"] < 0.05
 

@@ -1,7 +1,8 @@
 """Is the helix used, or only there? Change the number embeddings, and score the model again.
 
 - Ablation removes the helix's subspace from them, or keeps nothing else. The controls do the same
-  with random subspaces, and with the leading principal one, of equal rank.
+  with random subspaces, and with the leading principal one, of equal rank. Those random ones hold
+  far less variance than the helix, so the "matched" control grows one until it holds as much.
 - Rotation moves the last token of b one step round the fitted circles and leaves the rest of it
   alone. A model that reads the circles then answers for b + 1. The control makes the same move
   with the circles' directions turned at random.
@@ -56,6 +57,14 @@ def _random_frame(rng: np.random.Generator, width: int) -> Floats:
     return frame * np.sign(triangle.diagonal())
 
 
+def _matched_part(centred: Floats, frame: Floats, variance: float) -> Floats:
+    """The part along the frame's first directions, the last one shrunk to make up `variance`."""
+    coordinates = centred @ frame
+    held = np.sum(coordinates**2, axis=0)
+    shares = np.clip((variance - (np.cumsum(held) - held)) / held, 0, 1)
+    return (coordinates * np.sqrt(shares)) @ frame.T
+
+
 def _ablate(bench: Bench, tokens: Sequences, periods: Sequence[float]) -> dict[str, Any]:
     mean, rng = bench.numbers.mean(axis=0), np.random.default_rng(0)
     centred = bench.numbers - mean
@@ -67,8 +76,11 @@ def _ablate(bench: Bench, tokens: Sequences, periods: Sequence[float]) -> dict[s
         "random": [_random_frame(rng, width)[:, :rank] for _ in range(CONTROLS)],
     }
     found: dict[str, Any] = {"rank": rank, "intact": bench.marks(tokens, bench.numbers).mean()}
-    for name, spans in subspaces.items():
-        parts = [centred @ span @ span.T for span in spans]
+    removals = {name: [centred @ s @ s.T for s in spans] for name, spans in subspaces.items()}
+    variance = float(np.sum(removals["helix"][0] ** 2))
+    frames = (_random_frame(rng, width) for _ in range(CONTROLS))
+    removals["matched"] = [_matched_part(centred, frame, variance) for frame in frames]
+    for name, parts in removals.items():
         found[name] = {
             "variance": np.mean([np.sum(part**2) for part in parts]) / np.sum(centred**2),
             "removed": np.mean([bench.marks(tokens, bench.numbers - part) for part in parts]),

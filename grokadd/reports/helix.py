@@ -144,12 +144,13 @@ def patch_tables(found: Mapping[str, Any]) -> str:
     ablation, rotation = found["ablation"], found["rotation"]
     parts = [
         f"Accuracy on {found['problems']:,} test problems is {ablation['intact']:.1%}. With a "
-        f"subspace of rank {ablation['rank']} removed from the number embeddings, or kept alone:",
+        f"subspace of rank {ablation['rank']} removed from the number embeddings, or kept alone "
+        "(the matched one is random, of whatever rank gives it the helix's variance):",
         table(
             ["subspace", "its variance", "removed", "kept alone"],
             (
                 [name, *(f"{ablation[name][key]:.1%}" for key in ("variance", "removed", "kept"))]
-                for name in ("helix", "principal", "random")
+                for name in ("helix", "principal", "random", "matched")
             ),
         ),
     ]
