@@ -1,17 +1,24 @@
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import grokadd as ga
 from grokadd.config.plan import resolve
+from grokadd.config.recipes import FAST
+from grokadd.models.engines import TorchEngine
+from grokadd.models.transformer import build_model
 from grokadd.tasks.names import CELLS, SPLITS
 from grokadd.tasks.questions import parse_question
 from grokadd.tasks.sequences import GAP
 from grokadd.tasks.splits import stacked
 from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.tasks.tokens import BOS, EOS, EQUALS, OPERATOR, PAD, decode_number, encode_numbers
-from grokadd.training.sampling import ShuffledEpochs, WeightedCells
+from grokadd.training.ranks import Ranks
+from grokadd.training.sampling import ShuffledEpochs, WeightedCells, make_sampler
+from grokadd.training.trainer import Trainer
 
 
 def ids_of(split, **settings):
@@ -109,6 +116,34 @@ def test_weighted_batches_follow_their_weights_within_the_training_split():
     assert np.isin(drawn @ [1000, 1], ids_of("train")).all()
     shares = np.bincount(np.digitize(drawn, [10, 100]) @ [3, 1]) / len(drawn)
     np.testing.assert_allclose(shares, np.arange(1, 10) / 45, atol=0.007)
+
+
+def _shares(sampler, steps):
+    drawn = np.concatenate([sampler.batch(step) for step in steps])
+    return np.bincount(np.digitize(drawn, [10, 100]) @ [3, 1], minlength=9) / len(drawn)
+
+
+@pytest.mark.parametrize("origin", [0, 100])
+def test_late_weights_begin_at_their_share_of_the_whole_run(origin):
+    early, late = (9, *[1] * 8), (*[1] * 8, 9)
+    base = replace(FAST, cell_weights=early, late_cell_weights=late, late_share=0.7, group=1)
+    sampler = make_sampler(resolve({"steps": 1000, "batch": 4000}, base), CELLS, 0, origin)
+    for step, weights in ((299, early), (300, late)):
+        np.testing.assert_allclose(
+            _shares(sampler, [step - origin]), np.r_[weights] / 17, atol=0.03
+        )
+
+
+def test_the_end_token_is_scored_in_turns_and_the_answer_always():
+    plan = resolve({"batch": 8, "width": 8, "layers": 1}, replace(FAST, end_every=4))
+    trainer = Trainer(plan, TorchEngine(build_model(plan.model_config)), Ranks(torch.device("cpu")))
+    ends = []
+    for step in trainer.next_steps(4):
+        batch = step.batch
+        end_at = (batch.tokens == plan.task.end_token).argmax(axis=1)
+        assert set(end_at - batch.stop) == {0, 1}
+        ends.append(batch.stop == end_at)
+    assert np.sum(ends, axis=0).tolist() == [1] * 8
 
 
 @pytest.mark.parametrize("text", ["123+45", " 123 + 45 = ", "１２３＋４５＝", "123+045=?"])

@@ -18,7 +18,7 @@ from grokadd.models.transformer import build_model
 from grokadd.tasks.sequences import Sequences
 from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.tasks.tokens import EOS, PAD
-from grokadd.training.fused_steps import FusedStepper, orthogonalise_tiled
+from grokadd.training.fused_steps import FusedStepper, TiledOrthogonaliser
 from grokadd.training.optimizer import Optimizer, orthogonalise, orthogonalise_any
 from grokadd.training.ranks import Ranks
 from grokadd.training.steps import AutogradStepper, Step
@@ -114,7 +114,7 @@ def test_products_and_their_epilogues_match_numpy(width):
 @pytest.mark.parametrize("shape", [(3, 16, 16), (2, 64, 16), (2, 16, 64)])
 def test_tiled_newton_schulz_matches_the_plain_one(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    found = orthogonalise_tiled(matrices, tile_for(16, 64))
+    found = TiledOrthogonaliser(tile_for(16, 64))(matrices)
     torch.testing.assert_close(found, orthogonalise_any(matrices), rtol=0, atol=1e-4)
 
 
@@ -275,7 +275,7 @@ def test_each_parameter_moves_at_its_groups_learning_rate():
     before = copy.deepcopy(model.state_dict())
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
-    Optimizer(model, replace(FAST, weight_decay=0.0)).step(0.01)
+    Optimizer(model, replace(FAST, weight_decay=0.0, embedding_rate=4, head_rate=0.4)).step(0.01)
     for name, weight in model.named_parameters():
         if not (name.startswith("layers") and weight.ndim == 2):  # Adam's first step is its lr
             expected = 0.04 if name in ("embedding.weight", "positions") else 0.004

@@ -44,7 +44,10 @@ class RunPlan:
 
     @property
     def recipe(self) -> Recipe:
-        return replace(self.base, **{name: getattr(self.settings, name) for name in _FROM_RECIPE})
+        chosen = {name: getattr(self.settings, name) for name in _FROM_RECIPE}
+        if (rate := self.settings.embedding_rate) is not None:
+            chosen |= {"embedding_rate": rate, "adamw_embedding_rate": rate}
+        return replace(self.base, **chosen)
 
     @property
     def steps(self) -> int:
@@ -87,7 +90,13 @@ class RunPlan:
             ffn=self.settings.ffn,
             architecture=self.recipe.architecture,
             dropout=self.recipe.dropout,
+            position_spread=self.recipe.position_spread,
         )
+
+    @property
+    def has_given_start(self) -> bool:
+        """Whether some weights start otherwise than at random."""
+        return self.settings.from_run is not None or self.settings.embedding is not None
 
     @property
     def weights_seed(self) -> int:
@@ -112,7 +121,7 @@ class RunPlan:
 
     def stamp(self) -> dict[str, Any]:
         """What checkpoints and results keep of the plan, to show if `config.json` was edited."""
-        return stamp(asdict(self.recipe) | asdict(self.settings))
+        return stamp(asdict(self.settings) | asdict(self.recipe))
 
     def to_config(self) -> dict[str, Any]:
         config = {"kind": KIND, **asdict(self.settings), "recipe_values": asdict(self.base)}
@@ -131,6 +140,8 @@ def _checked(settings: Settings, task: Task) -> Settings:
     check_real("train_fraction", settings.train_fraction, 0, 1, strict=True)
     if task.drawn and settings.train_fraction < 1:
         raise InputError("this task draws fresh problems at every step; drop train_fraction")
+    if settings.freeze_embedding and settings.embedding_rate is not None:
+        raise InputError("freeze_embedding leaves embedding_rate nothing to do; drop one")
     check_seed("seed", settings.seed)
     check_seed("split_seed", settings.split_seed)
     cells = (settings.cells,) if isinstance(settings.cells, str) else settings.cells
@@ -195,8 +206,8 @@ def resolve(
     settings = _checked(settings, task)
     if base is None:
         base = RECIPES[settings.recipe]
-        if task.groups != CELLS:  # the weights are those of the nine cells
-            base = replace(base, cell_weights=None, group=1)
+        if task.groups != CELLS:
+            base = base.without_cells()
     if base.full_batch and settings.batch is None:
         settings = replace(settings, batch=_full_batch(settings, task))
     recipe = _chosen_recipe(settings, base)
@@ -267,9 +278,10 @@ def plan_for(
     folder: Path, values: dict[str, Any], config: Path | None, user: UserCode = BUILT_IN
 ) -> RunPlan:
     """The plan to follow in `folder`: a new one, or the stored one if the settings agree."""
-    if values.get("from_run") is not None:
-        as_path("from", values["from_run"])
-        values = values | {"from_run": Path(values["from_run"]).as_posix()}
+    for name, flag in (("from_run", "from"), ("embedding", "embedding")):
+        if (source := values.get(name)) is not None:
+            as_path(flag, source)
+            values = values | {name: Path(source).as_posix()}
     if (stored := stored_config(folder, KIND)) and (changes := user.changes(stored)):
         raise InputError(
             f"{folder} holds a run with other code ({'; '.join(changes.values())}); undo the "

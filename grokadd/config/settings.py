@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 
 from grokadd.tasks.names import CELLS
-from smoothrate._runkit.checks import check_integer
+from smoothrate._runkit.checks import check_flag, check_integer
 
 CURRICULA = ("none", "frozen", "free")
+PATTERNS = ("helix", "scrambled", "lookup", "line", "circle")
 MAX_KEPT = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     recipe: str = "fast"
-    """fast, study (the paper's layers and sampling, with a fast optimiser), paper, grokking, or
-    modular (Nanda et al.'s set-up, with one layer of width 128 and a modulus of 113)."""
+    """fast, study (the paper's layers and sampling, with a fast optimiser), paper, grokking,
+    modular (Nanda et al.'s set-up, with one layer of width 128 and a modulus of 113), or
+    modular-fast (the same, tuned to grok within a minute)."""
     width: int = 64
     """Model width, a multiple of the number of heads."""
     layers: int = 4
@@ -25,6 +27,14 @@ class Settings:
     from_run: str | None = None
     """A finished run whose weights to start from. Its recipe, sizes, task and split are the
     defaults."""
+    embedding: str | None = None
+    """Start the number embeddings from a pattern (helix, scrambled, lookup, line or circle), or
+    from a finished run, a matrix file or hf:MODEL; by default they are random."""
+    freeze_embedding: bool = False
+    """Never update the token embeddings."""
+    embedding_rate: float | None = None
+    """The embeddings' learning rate as a multiple of lr; by default the recipe's beside muon, and
+    1 with adamw."""
     steps: int | None = None
     """Updates; by default the recipe's."""
     cells: tuple[str, ...] = CELLS
@@ -70,6 +80,7 @@ class Settings:
     """Seed of the initial weights, the batches and dropout."""
 
     def __post_init__(self) -> None:
+        check_flag("freeze_embedding", self.freeze_embedding)
         if self.keep_every is not None:
             steps = self.steps if isinstance(self.steps, int) else 0
             check_integer("keep_every", self.keep_every, max(1, -(-steps // MAX_KEPT)), 10**9)

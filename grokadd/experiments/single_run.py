@@ -164,7 +164,7 @@ def run_in_folder(
         if not finished:
             checkpoint = ranks.from_leader(lambda: read_checkpoint(folder, plan))
             model = new_model(plan).to(ranks.device)
-            if plan.settings.from_run is not None and not checkpoint:
+            if plan.has_given_start and not checkpoint:
                 model.load_state_dict(ranks.from_leader(lambda: starting_weights(plan, model)))
             with open_engine(model, threads) as engine:
                 trainer = Trainer(plan, engine, ranks, graphs)

@@ -71,8 +71,8 @@ def _open_trainer(folder: Path, plan: RunPlan, device: str) -> Trainer:
     if checkpoint := read_checkpoint(folder, plan):
         trainer.restore(checkpoint)
         return trainer
-    if plan.settings.from_run is not None:
-        model.load_state_dict(starting_weights(plan, model))
+    if plan.has_given_start:
+        starting_weights(plan, model)
     single_run.keep_if_due(trainer, folder)
     return trainer
 

@@ -22,6 +22,7 @@ class ModelConfig:
         architecture: "paper" (post-norm, sinusoidal positions), "prenorm" (learned positions) or
             "bare" (learned positions, no norms, ReLU).
         dropout: The probability of dropping an activation in training.
+        position_spread: The initial deviation of the positions, under "prenorm".
     """
 
     vocabulary: int
@@ -32,6 +33,7 @@ class ModelConfig:
     ffn: int | None = None
     architecture: str = "prenorm"
     dropout: float = 0.0
+    position_spread: float = 0.5
 
     def __post_init__(self) -> None:
         check_integer("heads", self.heads, 1, MAX_WIDTH)
@@ -51,6 +53,7 @@ class ModelConfig:
             )
         check_choice("architecture", self.architecture, ARCHITECTURES)
         check_real("dropout", self.dropout, 0, 0.9999)
+        check_real("position_spread", self.position_spread, 0, 1e12)
 
     @property
     def ffn_width(self) -> int:

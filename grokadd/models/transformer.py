@@ -111,6 +111,7 @@ class Transformer(Model):
         if config.prenorm or config.bare:
             spread = config.width**-0.5 if config.bare else 0.5
             nn.init.normal_(self.embedding.weight, std=spread)
+            spread = spread if config.bare else config.position_spread
             self.positions = nn.Parameter(spread * torch.randn(config.max_length, config.width))
         else:
             self.register_buffer("positions", sinusoidal_positions(config.max_length, config.width))

@@ -28,7 +28,7 @@ def _is_published_set_up(plan: RunPlan) -> bool:
     settings = plan.settings
     shape = (settings.width, settings.layers, settings.heads, plan.model_config.ffn_width)
     task = (settings.modulus, settings.operation, settings.pair_fraction, settings.train_fraction)
-    own = plan.user.records or settings.from_run
+    own = plan.user.records or plan.has_given_start
     same_recipe = plan.recipe == replace(MODULAR, steps=plan.steps)
     return not own and same_recipe and shape == (128, 1, 4, 512) and task == (113, "add", 0.3, 1)
 

@@ -11,11 +11,12 @@ from grokadd.models.transformer import build_model
 from grokadd.models.user_model import check_logits, from_factory
 from grokadd.storage.checkpoints import Tensors, load_tensors
 from grokadd.storage.files import MODEL
+from grokadd.storage.planted import planted_embedding
 from grokadd.tasks.contract import check_problems
 from grokadd.tasks.splits import stacked
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import CONFIG, read_config
-from smoothrate._runkit.seeds import seeded
+from smoothrate._runkit.seeds import derive_seed, seeded
 
 _log = logging.getLogger(__name__)
 _TRIED = 4  # problems of each group that a user's model is tried on
@@ -53,7 +54,7 @@ def _check_same_layers(plan: RunPlan, source: Path) -> None:
             )
 
 
-def starting_weights(plan: RunPlan, model: Model) -> Tensors:
+def _inherited_weights(plan: RunPlan, model: Model) -> Tensors:
     """The final weights of `from_run`. Positions that it lacks keep those of `model`."""
     source = Path(str(plan.settings.from_run)).expanduser()
     _check_same_layers(plan, source)
@@ -73,6 +74,19 @@ def starting_weights(plan: RunPlan, model: Model) -> Tensors:
     return weights
 
 
+def starting_weights(plan: RunPlan, model: Model) -> Tensors:
+    """Give a new model what `from_run` and `embedding` ask for, and return its weights."""
+    settings = plan.settings
+    if settings.from_run is not None:
+        model.load_state_dict(_inherited_weights(plan, model))
+    if settings.embedding is not None:
+        tokens, table = list(plan.task.number_tokens), model.embedding.weight.detach()
+        random, seed = model.number_embeddings(tokens), derive_seed(settings.seed, "embedding")
+        planted = planted_embedding(settings.embedding, random.double().numpy(), seed)
+        table[tokens] = table.new_tensor(planted)
+    return {name: value.cpu() for name, value in model.state_dict().items()}
+
+
 def _check_users_model(plan: RunPlan, model: Model) -> None:
     samples = {group: rows[:_TRIED] for group, rows in plan.problems("train").items()}
     with seeded(plan.weights_seed):
@@ -85,6 +99,9 @@ def _check_users_model(plan: RunPlan, model: Model) -> None:
         )
     if settings.curriculum == "frozen" and not hasattr(model, "embedding"):
         raise InputError("the model has no nn.Embedding to freeze; give curriculum free")
+    wanted = settings.embedding or settings.freeze_embedding or settings.embedding_rate
+    if wanted and not hasattr(model, "embedding"):
+        raise InputError("the model has no nn.Embedding; drop the embedding's settings")
     usual = resolve({"recipe": settings.recipe}).settings
     if idle := [n for n in (*SIZES, "dropout") if getattr(settings, n) != getattr(usual, n)]:
         _log.warning("note: your own model is not affected by %s", ", ".join(idle))
@@ -94,10 +111,10 @@ def check_start(plan: RunPlan) -> None:
     """Refuse a user's task, a user's model or starting weights that training would fail on."""
     if plan.user.task is not None:
         check_problems(plan.task, plan.settings.split_seed)
-    if plan.user.model is None and plan.settings.from_run is None:
+    if plan.user.model is None and not plan.has_given_start:
         return
     model = new_model(plan)
     if plan.user.model is not None:
         _check_users_model(plan, model)
-    if plan.settings.from_run is not None:
+    if plan.has_given_start:
         starting_weights(plan, model)

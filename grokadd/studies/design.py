@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grokadd.config.plan import RunPlan, resolve
-from grokadd.config.recipes import RECIPES, Recipe
+from grokadd.config.recipes import RECIPE_SETTINGS, RECIPES, Recipe
 from grokadd.studies.arms import ARMS
 from grokadd.studies.catalogue import STUDIES
 from grokadd.studies.settings import StudySettings
@@ -100,7 +100,9 @@ def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
     """Check a command's settings, by themselves and against the folder."""
     check_choice("study", study, [*STUDIES, "all"])
     settings = build(StudySettings, values)
-    check_choice("recipe", settings.recipe, [name for name in RECIPES if name != "modular"])
+    check_choice(
+        "recipe", settings.recipe, [name for name in RECIPES if name not in RECIPE_SETTINGS]
+    )
     check_integer("repeats", settings.repeats, 1, MAX_REPEATS)
     design = reconciled(folder, settings, tuple(STUDIES) if study == "all" else (study,))
     design.plans(design.asked)  # refuses settings that no run can follow

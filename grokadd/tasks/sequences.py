@@ -32,6 +32,10 @@ class Sequences:
         """The same rows, scored on the reply alone or on every token."""
         return self if answer_only else replace(self, first=np.zeros_like(self.first))
 
+    def scoring_last(self, rows: NDArray[np.bool_]) -> Self:
+        """The same rows, with the last token scored only in these, or where no other is."""
+        return replace(self, stop=np.maximum(self.stop - ~rows, self.first + 1))
+
     def scored_mask(self) -> NDArray[np.bool_]:
         """(problems, length − 1): true where the next token is scored."""
         positions = np.arange(self.tokens.shape[1] - 1)

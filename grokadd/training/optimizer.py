@@ -68,11 +68,13 @@ class Optimizer:
         self.lr_factors: dict[str, float] = {}  # of each parameter that AdamW updates
         names = {parameter: name for name, parameter in self.named.items()}
         by_role = {"embedding": recipe.embedding_rate, "other": recipe.head_rate}
+        if recipe.optimizer == "adamw":
+            by_role = {"embedding": recipe.adamw_embedding_rate, "other": 1.0, "matrix": 1.0}
         for group in model.parameter_groups():
             if recipe.optimizer == "muon" and group.role == "matrix":
                 self.muon[group.name] = MuonGroup(group, recipe)
             else:
-                factor = by_role[group.role] if recipe.optimizer == "muon" else 1.0
+                factor = by_role[group.role]
                 self.lr_factors |= {names[parameter]: factor for parameter in group.parameters}
         self.adamw_state: dict[str, dict[str, Tensor]] = {name: {} for name in self.lr_factors}
 

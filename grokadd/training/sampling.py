@@ -5,6 +5,8 @@ state, and every rank knows the whole global batch. Batches are sorted, so that 
 share the activations of a common prefix.
 """
 
+from copy import copy
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -54,17 +56,37 @@ class WeightedCells:
         order = sorting_order(problems)
         self.problems, self.size, self.seed = problems[order], batch, seed
         self.shape = (-(-batch // sharing), sharing)
-        chances = [np.full(len(rows), weights[cell] / len(rows)) for cell, rows in cells.items()]
-        mass = np.concatenate([[0], np.cumsum(np.concatenate(chances)[order])])
+        self._sizes = {cell: len(rows) for cell, rows in cells.items()}
+        self._cell_of = np.repeat(np.arange(len(cells)), list(self._sizes.values()))[order]
+        self._weigh(weights)
+
+    def _weigh(self, weights: dict[str, float]) -> None:
+        chances = np.array([weights[cell] / size for cell, size in self._sizes.items()])
+        mass = np.concatenate([[0], np.cumsum(chances[self._cell_of])])
         new_operand = 1 + np.flatnonzero(np.diff(self.problems[:, 0]))
         self._inner_edges = mass[1:-1]
-        self._operand_edges = mass[np.concatenate([[0], new_operand, [len(problems)]])]
+        self._operand_edges = mass[np.concatenate([[0], new_operand, [len(self.problems)]])]
+
+    def reweighted(self, weights: dict[str, float]) -> "WeightedCells":
+        other = copy(self)
+        other._weigh(weights)
+        return other
 
     def batch(self, step: int) -> Problems:
         rng, edges = np.random.default_rng([self.seed, step]), self._operand_edges
         a = np.searchsorted(edges, edges[-1] * rng.random((self.shape[0], 1)), side="right") - 1
         draws = rng.uniform(edges[a], edges[a + 1], self.shape).ravel()[: self.size]
         return self.problems[np.sort(np.searchsorted(self._inner_edges, draws, side="right"))]
+
+
+@dataclass(frozen=True)
+class Switching:
+    early: Sampler
+    late: Sampler
+    first_late_step: int
+
+    def batch(self, step: int) -> Problems:
+        return (self.early if step < self.first_late_step else self.late).batch(step)
 
 
 class FreshDraws:
@@ -84,8 +106,11 @@ class FreshDraws:
         return _sorted(np.concatenate(drawn))
 
 
-def make_sampler(plan: RunPlan, cells: tuple[str, ...], seed: int) -> Sampler:
-    """The sampler that the plan's recipe asks for, over the training problems of `cells`."""
+def make_sampler(plan: RunPlan, cells: tuple[str, ...], seed: int, origin: int = 0) -> Sampler:
+    """The sampler that the plan's recipe asks for, over the training problems of `cells`.
+
+    Its step 0 is the run's step `origin`.
+    """
     task, recipe = plan.task, plan.recipe
     every_weight = zip(task.groups, recipe.cell_weights or [1.0] * len(task.groups), strict=True)
     weights = {cell: weight for cell, weight in every_weight if cell in cells}
@@ -94,4 +119,8 @@ def make_sampler(plan: RunPlan, cells: tuple[str, ...], seed: int) -> Sampler:
     problems = only(plan.problems("train"), cells)
     if recipe.cell_weights is None:
         return ShuffledEpochs(stacked(problems), recipe.batch, seed)
-    return WeightedCells(problems, weights, recipe.batch, recipe.group, seed)
+    early = WeightedCells(problems, weights, recipe.batch, recipe.group, seed)
+    if recipe.late_cell_weights is None:
+        return early
+    late = early.reweighted(dict(zip(task.groups, recipe.late_cell_weights, strict=True)))
+    return Switching(early, late, round((1 - recipe.late_share) * plan.steps) - origin)

@@ -59,7 +59,7 @@ class Trainer:
             }
             for split, cells in self.splits.items()
         }
-        self._phase = 0
+        self._phase = self._origin = 0
         self._full_batch: Sequences | None = None
         self.stepper: Stepper | None = None
 
@@ -80,8 +80,10 @@ class Trainer:
             return
         self._phase = phase
         cells = plan.first_cells if self.progress.step < plan.phase_change else plan.settings.cells
-        self.sampler = make_sampler(plan, cells, derive_seed(plan.settings.seed, "batches", phase))
-        if phase == 2 and plan.settings.curriculum == "frozen":
+        self._origin = plan.phase_change if phase == 2 else 0
+        seed = derive_seed(plan.settings.seed, "batches", phase)
+        self.sampler = make_sampler(plan, cells, seed, self._origin)
+        if plan.settings.freeze_embedding or (phase == 2 and plan.settings.curriculum == "frozen"):
             self.model.embedding.requires_grad_(False)
         self.stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
 
@@ -91,9 +93,11 @@ class Trainer:
         return min(mark for mark in (*marks, plan.phase_change, plan.steps) if mark > step)
 
     def _prepare(self, steps: range) -> list[Sequences]:
-        origin = self.plan.phase_change if self._phase == 2 else 0
-        problems = np.concatenate([self.sampler.batch(step - origin) for step in steps])
+        problems = np.concatenate([self.sampler.batch(step - self._origin) for step in steps])
         block, size = self.task.encode(problems).scoring(self.recipe.answer_only), self.recipe.batch
+        if (every := self.recipe.end_every) > 1 and self.task.end_token is not None:
+            turns = np.add.outer(steps, np.arange(size)).ravel()
+            block = block.scoring_last(turns % every == 0)
         return [block[start : start + size] for start in range(0, len(block), size)]
 
     def _batches(self, steps: range) -> list[Sequences]:

@@ -1,0 +1,87 @@
+"""Number embeddings that a run starts from in place of random ones: a pattern, or another model's.
+
+A pattern is a few features of each number, each of unit variance, added along random directions to
+a weakened copy of the random embedding. All patterns of one seed share those directions, and the
+three that code the last digit hold the same variance, so they differ only in what they say.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from grokadd.analysis.spectra import Floats
+from grokadd.config.settings import PATTERNS
+from grokadd.storage.embedding_source import final_embeddings
+from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.folder import RESULT
+
+_PERIOD = 10
+_RANDOM_PART = 0.6
+_STRENGTH = 1.5 / 8  # of a feature in each coordinate, beside the random embedding's deviation
+
+
+def _features(pattern: str, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """The line (count, 1), and the code of the last digit (count, any); zeros if it has none."""
+    numbers = np.arange(count)
+    line, digits = (numbers - numbers.mean())[:, None] / numbers.std(), numbers % _PERIOD
+    if pattern == "lookup":  # the corners of a simplex, so that no two digits are neighbours
+        corners = np.eye(_PERIOD) - 1 / _PERIOD
+        return line, corners[digits] * np.sqrt(2 / (1 - 1 / _PERIOD))
+    places = rng.permutation(_PERIOD)[digits] if pattern == "scrambled" else digits
+    angles = 2 * np.pi * places / _PERIOD
+    circle = np.sqrt(2) * np.column_stack([np.cos(angles), np.sin(angles)])
+    return line * (pattern != "circle"), circle * (pattern != "line")
+
+
+def _with_pattern(pattern: str, random: Floats, rng: np.random.Generator) -> Floats:
+    count, width = random.shape
+    if count < _PERIOD or width <= _PERIOD:
+        raise InputError(
+            f"embedding is {pattern!r}, which needs {_PERIOD} number tokens and a width above "
+            f"{_PERIOD}, and the model has {count} of width {width}; raise those, or drop it"
+        )
+    directions = np.linalg.qr(rng.standard_normal((width, 1 + _PERIOD)))[0].T
+    features = np.hstack(_features(pattern, count, rng))
+    planted = features @ directions[: features.shape[1]] * np.sqrt(width)
+    return _RANDOM_PART * random + _STRENGTH * random.std() * planted
+
+
+def _read_source(source: str, count: int) -> Floats:
+    path = Path(source).expanduser()
+    if source.startswith("hf:"):
+        from grokadd.readers.hub import hub_embeddings
+
+        return np.asarray(hub_embeddings(source.removeprefix("hf:"), None, count), float)
+    if (path / RESULT).is_file():
+        return final_embeddings(path)[0].astype(float)
+    if not path.is_file():
+        raise InputError(
+            f"embedding is {source!r}; give {', '.join(PATTERNS)}, a finished run, a matrix file "
+            "or hf:MODEL"
+        )
+    from grokadd.readers.matrix_file import read_matrix
+
+    return np.asarray(read_matrix(path, None, count), float)
+
+
+def _from_source(source: str, random: Floats, rng: np.random.Generator) -> Floats:
+    """A matrix of another width keeps its leading components, at the random embedding's size."""
+    count, width = random.shape
+    matrix = _read_source(source, count)[:count]
+    if len(matrix) < count or not np.isfinite(matrix).all() or not np.ptp(matrix, axis=0).any():
+        raise InputError(
+            f"embedding {source!r} has {len(matrix)} rows; give {count} that are finite and not "
+            "all alike, one for each number"
+        )
+    if matrix.shape[1] == width:
+        return matrix
+    left, sizes, _ = np.linalg.svd(matrix - matrix.mean(axis=0), full_matrices=False)
+    components = (left * sizes)[:, :width]
+    turned = components @ np.linalg.qr(rng.standard_normal((width, components.shape[1])))[0].T
+    return turned * (random.std() / turned.std())
+
+
+def planted_embedding(choice: str, random: Floats, seed: int) -> Floats:
+    """What `--embedding` puts in the place of `random`, the model's own (numbers, width)."""
+    make = _with_pattern if choice in PATTERNS else _from_source
+    return make(choice, random, np.random.default_rng(seed))
