@@ -2,12 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, UseAppendAction
 
 from grokadd.studies.settings import StudySettings
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.folder import REPORT, Stopwatch
+
+if TYPE_CHECKING:
+    from smoothrate._runkit.jobs import Resources
+
+_OF_SWEEPS, _OF_STUDIES = (
+    ("vary", "task", "model"),
+    ("most_repeats", "only_seeds", "budgets", "rates"),
+)
+_FIGURE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +26,21 @@ class Flags(StudySettings):
     """Run a study as a resumable sweep, and print its figures beside the published ones."""
 
     study: Positional[str]
-    """depth, cells, curriculum, tokens, patching, grokking, or all."""
+    """depth, cells, curriculum, tokens, patching, grokking, or all of these; planted; bridge; or
+    sweep, your own grid."""
+    vary: Annotated[tuple[tuple[str, ...], ...], UseAppendAction] = ()
+    """For sweep: run settings and their values, such as weight-decay=0.1,1 modulus=97."""
+    task: str | None = None
+    """For sweep: your own Task, as MODULE:NAME."""
+    model: str | None = None
+    """For sweep: your own factory from a task to a torch module, as MODULE:NAME."""
+    most_repeats: int | None = None
+    """Add seeds to the arms of open claims, in stages, up to 6, 12 or 24."""
+    only_seeds: tuple[int, ...] | None = None
+    """Train these seeds alone, and leave the others to other machines."""
     out: Path = Path("runs/study")
-    """Run folder. Studies in one folder share their runs; a rerun resumes, or adds repeats."""
+    """Run folder; for sweep, runs/sweep. Studies in one folder share their runs; a rerun resumes,
+    or adds repeats."""
     device: str = "auto"
     """auto, cpu or cuda."""
     workers: int | None = None
@@ -32,22 +55,49 @@ class Flags(StudySettings):
     """Print the settings, the jobs and an estimate of time and memory, and write nothing."""
 
 
-def main(flags: Flags) -> None:
-    clock = Stopwatch()
-
+def _run_study(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
     from grokadd.studies.design import design_for
-    from grokadd.studies.running import describe_study, run_study
-    from smoothrate._runkit.jobs import Resources
+    from grokadd.studies.running import StudyFolder, describe_study, run_study
 
     design = design_for(flags.out, flags.study, given(flags, StudySettings))
+    study = StudyFolder(
+        design, resources, not flags.no_graphs, flags.most_repeats, flags.only_seeds
+    )
+    if flags.dry_run:
+        return describe_study(study, start_up=clock.seconds)
+    return f"{run_study(study)}\n\nReport: {flags.out / REPORT}"
+
+
+def _run_sweep(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
+    from grokadd.config.user_code import import_code, user_code
+    from grokadd.studies.grid import grid_for
+
+    folder = flags.out if "out" in given(flags) else Path("runs/sweep")
+    vary = [entry for entries in flags.vary for entry in entries]
+    user = user_code(*import_code(flags.task, flags.model))
+    grid = grid_for(folder, vary, given(flags, StudySettings), user)  # refuses before torch loads
+
+    from grokadd.studies.sweep import SweepFolder, run_sweep
+
+    sweep = SweepFolder(grid, resources, not flags.no_graphs)
+    if flags.dry_run:
+        return sweep.describe([], clock.seconds, _FIGURE_SECONDS)
+    return f"{run_sweep(sweep)}\n\nReport: {folder / REPORT}"
+
+
+def main(flags: Flags) -> None:
+    clock, is_sweep = Stopwatch(), flags.study == "sweep"
+
+    from smoothrate._runkit.jobs import Resources
+
+    for name in _OF_STUDIES if is_sweep else _OF_SWEEPS:
+        if name in given(flags):
+            owner = "the other studies" if is_sweep else "sweep"
+            raise InputError(f"--{name.replace('_', '-')} belongs to {owner}; drop it")
     resources = Resources(
         device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
     )
-    if flags.dry_run:
-        print(describe_study(design, resources, start_up=clock.seconds))
-    else:
-        tables = run_study(design, resources, graphs=not flags.no_graphs)
-        print(f"{tables}\n\nReport: {flags.out / REPORT}")
+    print((_run_sweep if is_sweep else _run_study)(flags, resources, clock))
 
 
 if __name__ == "__main__":

@@ -118,20 +118,14 @@ def test_weighted_batches_follow_their_weights_within_the_training_split():
     np.testing.assert_allclose(shares, np.arange(1, 10) / 45, atol=0.007)
 
 
-def _shares(sampler, steps):
-    drawn = np.concatenate([sampler.batch(step) for step in steps])
-    return np.bincount(np.digitize(drawn, [10, 100]) @ [3, 1], minlength=9) / len(drawn)
-
-
 @pytest.mark.parametrize("origin", [0, 100])
 def test_late_weights_begin_at_their_share_of_the_whole_run(origin):
     early, late = (9, *[1] * 8), (*[1] * 8, 9)
     base = replace(FAST, cell_weights=early, late_cell_weights=late, late_share=0.7, group=1)
     sampler = make_sampler(resolve({"steps": 1000, "batch": 4000}, base), CELLS, 0, origin)
     for step, weights in ((299, early), (300, late)):
-        np.testing.assert_allclose(
-            _shares(sampler, [step - origin]), np.r_[weights] / 17, atol=0.03
-        )
+        shares = np.bincount(np.digitize(sampler.batch(step - origin), [10, 100]) @ [3, 1]) / 4000
+        np.testing.assert_allclose(shares, np.r_[weights] / 17, atol=0.03)
 
 
 def test_the_end_token_is_scored_in_turns_and_the_answer_always():

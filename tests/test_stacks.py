@@ -13,13 +13,14 @@ from grokadd.experiments import stacked_runs
 from grokadd.experiments.stacked_runs import stacks_of, train_stack
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.storage.new_models import new_model
-from grokadd.studies import running
+from grokadd.studies import run_jobs, running
 from grokadd.studies.design import design_for
 from grokadd.training.graphs import capture_cuda_graph
 from grokadd.training.lockstep import Lockstep
 from grokadd.training.ranks import Ranks
 from grokadd.training.stack import Stack, input_length
 from grokadd.training.trainer import Trainer
+from smoothrate._runkit.jobs import Resources
 
 TINY = {
     "width": 16,
@@ -206,9 +207,11 @@ def test_running_out_of_gpu_memory_is_one_line(flags, tmp_path, monkeypatch):
 
 def test_a_study_on_a_gpu_has_a_job_for_each_stack(tmp_path, monkeypatch):
     design = design_for(tmp_path, "tokens", {"repeats": 3})
-    on_cpu, on_gpu = (running.StudyFolder(design, False, cards, graphs=False) for cards in (0, 1))
+    resources = Resources(device="cpu", workers=1)
+    on_cpu, on_gpu = (running.StudyFolder(design, resources, graphs=False) for _ in range(2))
+    on_gpu.device = "cuda"
     (job,), trained = on_gpu.prepare_jobs(), []
     assert on_gpu.job_count() == 1 and on_cpu.job_count() == len(on_cpu.prepare_jobs()) == 6
-    monkeypatch.setattr(running, "train_stack", lambda *arguments: trained.append(arguments))
+    monkeypatch.setattr(run_jobs, "train_stack", lambda *arguments: trained.append(arguments))
     assert job.store(job.work("cuda"), 0.0) is None
     assert trained == [(on_cpu.pending(), "cuda", False)]

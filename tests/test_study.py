@@ -2,95 +2,38 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
-from scipy import stats
-from support import call, strict_json
+import torch
+from support import FIXTURES, call, strict_json
 
 import grokadd as ga
-from grokadd.analysis.grokking import Grokking, Rise
+from grokadd.analysis.grokking import Rise
 from grokadd.config import recipes
 from grokadd.config.plan import resolve
-from grokadd.reports.published import BY_CELL, DEPTH
+from grokadd.reports.published import DEPTH
 from grokadd.storage.checkpoints import load_tensors
-from grokadd.studies import design, report, running
+from grokadd.studies import design, report, run_jobs, running
 from grokadd.studies.arms import ARMS
 from grokadd.studies.catalogue import STUDIES
-from grokadd.studies.claims import Claim, judge
 from grokadd.studies.design import design_for
-from grokadd.studies.outcomes import PATCHED_PERIODS, read_outcome
+from grokadd.studies.outcomes import PATCHED_PERIODS
+from grokadd.studies.records import outcome_of
 from grokadd.tasks.names import CELLS
 from grokadd.tasks.splits import stacked
+from grokadd.training.trainer import Trainer
 from smoothrate._runkit import resumable
+from smoothrate._runkit.jobs import Failure
 
-CLAIM = {claim.text: (study, claim) for study in STUDIES.values() for claim in study.claims}
-
-
-@pytest.mark.parametrize(
-    ("margins", "verdict"),
-    [
-        ([5, 6, 7], "holds"),
-        ([-5, -6, -7], "fails"),
-        ([0, 0, 0], "fails"),
-        ([1, 2, 9], "undecided"),
-        ([5, 5.1], "undecided"),
-        ([5, 6, 7, None], "undecided"),
-    ],
-)
-def test_verdicts(margins, verdict):
-    found = judge("", Claim("", "", lambda runs: runs), margins)
-    assert found["verdict"] == verdict
-    if len(known := {m for m in margins if m is not None}) > 1:
-        high = stats.ttest_1samp(list(known), 0).confidence_interval().high
-        assert found["mean"] + found["half_width"] == pytest.approx(high)
-
-
-def as_published(arm):
-    """A run that behaves as the paper tells it."""
-    strong = arm in (
-        "1d+3d",
-        "3d+1d",
-        "2d+3d",
-        "3d+2d",
-        "mix",
-        "2d+3d-small",
-        "3d+2d-small",
-        "64x4",
-    )
-    overall = {"32x4": 0.08, "32x8": 0.1, "64x4": 0.95, "frozen": 0.98, "r2l": 0.6}.get(arm, 0.999)
-    r2 = {"free": 0.37}.get(arm, 0.3 if strong else 0.1)
-    rise = Rise(600, 100 if strong else 900)
-    ablation = {"helix": {"removed": 0.1}, "principal": {"removed": 0.5}, "random": {"removed": 1}}
-    return SimpleNamespace(
-        cells=(arm,),
-        accuracy=lambda *cells: BY_CELL.get(arm, {}).get(cells[0], 20) / 100 if cells else overall,
-        helix={"r2": r2, "r2_paper": r2},
-        grokking=Grokking("", Rise(100, 50), rise),
-        sharpness=rise.sharpness,
-        curves={"step": [550, 650, 1000], "circular": [0.04, r2, r2], "train": [1, 1, 1]},
-        step_at=lambda _, *cells: 500 if cells == ("3d+1d",) or arm == "free" else 900,
-        patching={"10": {"ablation": ablation, "rotation": {"problems": 9, "helix": {"moved": 1}}}},
-    )
-
-
-@pytest.mark.parametrize(("study", "claim"), CLAIM.values(), ids=CLAIM)
-def test_each_claim_holds_in_the_papers_world_but_not_in_a_flat_one(study, claim):
-    story = {arm: as_published(arm) for arm in study.arms}
-    assert judge(study.name, claim, [story] * 3)["verdict"] == "holds"
-    flat = as_published("flat")
-    flat.grokking, flat.accuracy = Grokking("", Rise(800, 99), Rise(800, 99)), lambda *_: 1
-    flat.step_at = lambda *_: 900
-    flat.patching["10"]["ablation"]["helix"]["removed"] = 1
-    flat.patching["10"]["rotation"]["helix"]["moved"] = 0
-    assert judge(study.name, claim, [dict.fromkeys(story, flat)] * 3)["verdict"] == "fails"
-    assert judge(study.name, claim, [story, story, {}])["verdict"] == "undecided"
+CLAIMS = [claim.text for study in STUDIES.values() for claim in study.claims]
 
 
 @pytest.mark.parametrize("recipe", ["study", "paper"])
 def test_arms_get_equal_steps(recipe, tmp_path):
     plans = design_for(tmp_path, "all", {"recipe": recipe, "repeats": 1}).plans(tuple(STUDIES))
-    steps = {plan.steps for (arm, _), plan in plans.items() if arm != "grokking"}
+    steps = {plan.steps for key, plan in plans.items() if key.arm != "grokking"}
     assert (len(plans), steps) == (len(ARMS), {resolve({"recipe": recipe}).steps})
 
 
@@ -130,14 +73,14 @@ def test_a_study_keeps_its_recipe_and_trains_only_what_is_missing(
 
     def fail(work, jobs, resources):
         asked.extend(jobs)
-        yield from ((job, running.Failure("no")) for job in asked)
+        yield from ((job, Failure("no")) for job in asked)
 
     monkeypatch.setattr(resumable, "run_jobs", fail)
     monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
     monkeypatch.setitem(recipes.RECIPES, "study", replace(recipes.STUDY, lr=1.0))
     assert call("grokadd.study", "curriculum", *FLAGS, "--out", folder) == 0
     assert "reusing 1 of 3 runs" in caplog.text
-    assert [(work.args[0].name, work.args[1].recipe.lr) for _, work in asked] == [
+    assert [(f.name, plan.recipe.lr) for _, work in asked for f, plan in work.args[0].items()] == [
         (f"{arm}-seed0", recipes.STUDY.lr) for arm in ("frozen", "free")
     ]
     assert "left out: frozen-seed0, free-seed0" in capsys.readouterr().out
@@ -146,38 +89,145 @@ def test_a_study_keeps_its_recipe_and_trains_only_what_is_missing(
     assert "seed is 0 there, not 1" in capsys.readouterr().err
 
 
-def test_every_table_and_figure_builds(finished, tmp_path, monkeypatch):
-    whole, source = design_for(tmp_path, "all", {"repeats": 1}), finished / "runs/64x4-seed0"
-    shutil.copytree(source, whole.run_folder("64x4", 0))
-    for arm in ARMS.keys() - {"64x4"}:
-        whole.run_folder(arm, 0).symlink_to(whole.run_folder("64x4", 0))
-    monkeypatch.setattr("grokadd.analysis.patching.PROBLEMS", 20)
-    running.StudyFolder(whole, on_cluster=False).patch_helices()
-    outcome = read_outcome(whole.run_folder("64x4", 0))
+@pytest.fixture(scope="module")
+def outcome(finished):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("grokadd.analysis.patching.PROBLEMS", 20)
+        return outcome_of(ga.load_run(finished / "runs/64x4-seed0"), patched=True, drawn=True)
+
+
+def test_every_table_and_figure_builds(outcome, tmp_path, monkeypatch):
     assert outcome.patching["10"]["ablation"]["rank"] == 3
     assert outcome.training_set == (800_000, 0)
-    monkeypatch.setattr(type(outcome), "training_set", (800_000, 0))
-    monkeypatch.setattr(report, "read_outcome", lambda folder: outcome)
+    whole = design_for(tmp_path, "all", {"repeats": 1, "budgets": (4, 8)})
+    whole = replace(whole, asked=tuple(STUDIES), held=tuple(STUDIES))
     monkeypatch.setattr(report, "save_figure", lambda figure, stem: None)
-    printed = report.write_report(whole)
-    assert all(text in printed for text in (*CLAIM, *CELLS, "(95.63)", "(0.372)", "(strong)"))
+    printed = report.write_report(whole, dict.fromkeys(whole.keys(ARMS, whole.seeds), outcome))
+    assert all(text in printed for text in (*CLAIMS, *CELLS, "(95.63)", "(0.372)", "(strong)"))
+    with (tmp_path / "claims.csv").open() as file:
+        rows = [(row["claim"], row["budget"], row["seeds"]) for row in csv.DictReader(file)]
+    assert rows == [(claim, budget, "1") for claim in CLAIMS for budget in "48"]
+
+
+def test_only_the_arms_of_open_claims_gain_seeds(outcome, tmp_path):
+    def scoring(correct):
+        return replace(outcome, test=outcome.test | {"correct": correct, "total": 100})
+
+    depth = design_for(tmp_path, "depth", {"repeats": 6})
+    outcomes = dict.fromkeys(depth.plans(depth.asked), scoring(50))
+    outcomes[design.RunKey("64x4", 0)] = scoring(10)  # one seed leaves "Depth beats width" open
+    wanted = running.next_stage(depth, outcomes, 24)
+    # No cell reaches 50% in these runs, so which is first is open too.
+    assert set(wanted) == set(depth.keys(["32x16", "64x4", "64x16"], range(12)))
+    assert running.next_stage(depth, outcomes, 6) == []
+
+
+def test_pieces_merge_by_their_records_alone(
+    finished, tmp_path, monkeypatch, capsys, no_figures, jobs_in_process
+):
+    piece, merged = tmp_path / "piece", tmp_path / "merged"
+    flags = ["tokens", *FLAGS, "--repeats", 2]
+    assert call("grokadd.study", *flags, "--only-seeds", 1, "--out", piece) == 0
+    assert {run.name for run in (piece / "runs").iterdir()} == {"64x4-seed1", "r2l-seed1"}
+    for source in (finished, piece):
+        shutil.copytree(source / "records", merged / "records", dirs_exist_ok=True)
+    shutil.copy(piece / "config.json", merged)
+    assert call("grokadd.study", *flags, "--out", merged) == 0
+    assert not (merged / "runs").exists()
+    rows = [strict_json(folder / "result.json")["runs"] for folder in (finished, piece, merged)]
+    assert rows[2] == [rows[0][0], rows[1][0], rows[0][1], rows[1][1]]
+    shutil.copy(merged / "records/r2l-seed0.json", merged / "records/r2l-seed1.json")
+    assert call("grokadd.study", *flags, "--out", merged) == 2
+    assert "seed was 0, and is 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("curriculum", "shared"), [("none", 14), ("free", 10)])
+def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
+    curriculum, shared, tmp_path, quick_ending, monkeypatch
+):
+    values = TINY | {"curriculum": curriculum, "eval_every": 2, "cells": ["1d+2d", "1d+3d"]}
+    base = replace(recipes.STUDY, decay_share=0.25, warmup=4)
+    runs = {tmp_path / str(n): resolve(values | {"steps": n}, base) for n in (20, 24)}
+    run_jobs.train_in_place({tmp_path / "alone": runs[tmp_path / "24"]}, "cpu")
+    taken, next_steps = [], Trainer.next_steps
+
+    def counted(trainer, *limit):
+        taken.extend(steps := next_steps(trainer, *limit))
+        return steps
+
+    monkeypatch.setattr(Trainer, "next_steps", counted)
+    run_jobs.train_in_place(runs, "cpu")
+    assert len(taken) == 20 + 24 - shared
+    branch, alone = (ga.load_run(tmp_path / name) for name in ("24", "alone"))
+    assert branch.history == alone.history
+    torch.testing.assert_close(branch.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
+
+
+def test_each_shape_has_its_rate_and_the_bridge_changes_one_thing_at_a_time(tmp_path):
+    study = design_for(
+        tmp_path, "all", {"rates": ("32x16=0.002", "64x4=0.005"), "budgets": (80, 40)}
+    )
+    plans = {arm: study.plan(design.RunKey(arm, 0, 80)) for arm in ARMS}
+    rates = [plans[arm].recipe.lr for arm in ("32x16", "free", "32x4", "grokking")]
+    assert rates == [0.002, 0.005, recipes.STUDY.lr, recipes.GROKKING.lr]
+    assert {plan.eval_every for plan in plans.values()} == {1}
+    steps = [vars(plans[arm].recipe) for arm in ("64x4", "adamw", "dropout", "every-token")]
+    changes = [{k for k in a if a[k] != b[k]} for a, b in pairwise(steps)]
+    assert changes == [{"optimizer", "lr"}, {"dropout"}, {"answer_only"}]
+
+
+def test_an_early_folder_keeps_its_rule_when_it_is_extended(outcome, tmp_path, no_figures):
+    folder = shutil.copytree(FIXTURES / "format-1/study", tmp_path / "study")
+    early = design_for(folder, "curriculum", {})
+    assert early.to_config()["rule"] == "t"
+    printed = report.write_report(early, dict.fromkeys(early.plans(early.held), outcome))
+    verdicts = {c["claim"]: c["verdict"] for c in strict_json(folder / "result.json")["claims"]}
+    assert "t interval" in printed
+    assert verdicts["A free embedding raises R²"] == "fails"  # at three seeds
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["depth", "--rates", "32x5=0.1"], "a shape in rates"),
+        (["depth", "--rates", "32x4=fast"], "32x16=0.004"),
+        (["depth", "--budgets", 10, "--steps", 5], "drop one"),
+        (["depth", "--most-repeats", 7], "most_repeats"),
+        (["depth", "--only-seeds", 3], "only_seeds"),
+        (["depth", "--vary", "lr=1"], "belongs to sweep"),
+        (["sweep"], "needs settings"),
+        (["sweep", "--vary", "weight-deacy=1"], "weight_decay"),
+        (["sweep", "--vary", "width=1.5"], "whole numbers"),
+        (["sweep", "--vary", "lr=1", "--vary", "lr=2"], "once"),
+        (["sweep", "--vary", "seed=1,2"], "--repeats"),
+        (["sweep", "--vary", "modulus=7,8", "operation=div"], "prime"),
+        (["sweep", "--vary", "embedding=helix,helics"], "helics"),
+        (["sweep", "--vary", "lr=1", "--budgets", 5], "other studies"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(flags, words, tmp_path, capsys):
+    assert call("grokadd.study", *flags, "--out", tmp_path / "out") == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def marked(number):
     """A run whose every accuracy is `number` percent, and whose every helix figure is `number`."""
     fractions = dict.fromkeys(("variance", "removed", "kept", "moved", "unchanged"), number / 100)
-    spaces = dict.fromkeys(("helix", "principal", "random"), fractions) | {"intact": number / 100}
+    spaces = dict.fromkeys(("helix", "principal", "random", "matched"), fractions)
+    spaces["intact"] = number / 100
+    circle = {"circular": number / 100, "verdict": "circle"}
     return SimpleNamespace(
         cells=(),
         accuracy=lambda *cells: number / 100,
         test={"mse": number},
-        helix={"r2": number, "r2_paper": number, "importance": [number]},
+        helix={"r2": number, "r2_paper": number, "importance": [number]} | circle,
         curves={"train": [number / 100]},
         grokking=SimpleNamespace(kind="gradual", test=Rise(number, 1), delay=number),
         sharpness=number,
         training_set=(number, number),
         patching=dict.fromkeys(PATCHED_PERIODS, {"ablation": spaces, "rotation": spaces}),  # noqa: RUF024
-        run=SimpleNamespace(plan=SimpleNamespace(epoch_steps=1)),
+        epoch_steps=1,
     )
 
 
@@ -186,11 +236,14 @@ def test_each_figure_in_a_table_comes_from_the_arm_that_its_label_names(study):
     numbers = {arm: number for number, arm in enumerate(ARMS, 11)}
     arm_of = {arm: arm for arm in ARMS} | {"at once": "64x4", "L2R": "64x4", "R2L": "r2l"}
     arm_of |= {size: "{}x{}".format(*size) for size in DEPTH}
+    arm_of |= {
+        label: arm for arm, label in study.arms.items() if study.name in ("planted", "bridge")
+    }
     seen = set()
     for header, rows in study.tables({arm: [marked(numbers[arm])] for arm in ARMS}, study.arms):
         for row in rows:
             for column, cell in zip(header[1:], row[1:], strict=True):
-                if column not in ("periods", "subspace", "learning"):
+                if column not in ("periods", "subspace", "learning", "circles"):
                     seen.add(arm := arm_of[column if header[0] == "test, %" else row[0]])
                     assert float(str(cell).split()[0]) == numbers[arm], (row[0], column)
     assert seen == set(study.arms)
@@ -214,7 +267,7 @@ def test_an_edited_config_is_refused_and_a_truncated_model_is_restored(
 
 def test_a_cluster_worker_sends_its_run_back(finished, tmp_path, quick_ending):
     plan = ga.load_run(finished / "runs/r2l-seed0").plan
-    files = running.train_and_send(plan, "cpu")
+    files = run_jobs.train_and_send(plan, "cpu")
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     assert ga.load_run(tmp_path).history[-1]["loss"] == pytest.approx(

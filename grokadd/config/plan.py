@@ -1,5 +1,6 @@
 """The plan of a run: its settings with nothing left open, and all that follows from them."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -190,7 +191,10 @@ def _check_curriculum(plan: RunPlan) -> None:
 
 
 def resolve(
-    values: dict[str, Any], base: Recipe | None = None, user: UserCode = BUILT_IN
+    values: dict[str, Any],
+    base: Recipe | None = None,
+    user: UserCode = BUILT_IN,
+    recipes: Mapping[str, Recipe] = RECIPES,
 ) -> RunPlan:
     """Check the settings, and fill in what they leave open.
 
@@ -198,6 +202,7 @@ def resolve(
         values: Fields of `Settings`.
         base: The recipe to fill them from; by default the one that they name.
         user: A user's task and model, in place of those that the settings describe.
+        recipes: What the names of recipes mean.
     """
     settings = build(Settings, with_defaults(values, user))
     task = task_for(settings, user)
@@ -205,7 +210,7 @@ def resolve(
         settings = replace(settings, cells=task.groups)
     settings = _checked(settings, task)
     if base is None:
-        base = RECIPES[settings.recipe]
+        base = recipes[settings.recipe]
         if task.groups != CELLS:
             base = base.without_cells()
     if base.full_batch and settings.batch is None:
@@ -262,7 +267,7 @@ def plan_from_config(
     return resolve(values | changes, base, user)
 
 
-def _inherited(values: dict[str, Any], earlier: RunPlan | None, user: UserCode) -> dict[str, Any]:
+def inherited(values: dict[str, Any], earlier: RunPlan | None, user: UserCode) -> dict[str, Any]:
     """The defaults that come with `from_run`. A run that has begun no longer needs that folder."""
     if (source := values.get("from_run")) is None:
         return {}
@@ -292,7 +297,7 @@ def plan_for(
         if config:
             plan = plan_from_config(read_config(config, KIND), values, user)
         else:
-            plan = resolve(chosen := _inherited(values, earlier, user) | values, None, user)
+            plan = resolve(chosen := inherited(values, earlier, user) | values, None, user)
         if earlier is None:
             return plan
         # Another recipe differs in most of its values, and its name says it all.
@@ -304,4 +309,5 @@ def plan_for(
 
 def checked_plan(folder: Path, plan: RunPlan) -> RunPlan:
     """`plan`, unless `folder` holds a run with other settings."""
-    return reconcile(folder, KIND, plan_from_config, lambda earlier: plan)
+    read = partial(plan_from_config, user=plan.user)
+    return reconcile(folder, KIND, read, lambda earlier: plan)

@@ -1,24 +1,37 @@
 """Which runs a study folder is to hold."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from grokadd.config.plan import RunPlan, resolve
-from grokadd.config.recipes import RECIPE_SETTINGS, RECIPES, Recipe
-from grokadd.studies.arms import ARMS
-from grokadd.studies.catalogue import STUDIES
+from grokadd.config.recipes import MAX_STEPS, RECIPE_SETTINGS, RECIPES, Recipe
+from grokadd.studies.arms import ARMS, BASELINE, SHAPES
+from grokadd.studies.catalogue import ALL, STUDIES
 from grokadd.studies.settings import StudySettings
-from smoothrate._runkit.checks import check_choice, check_integer
+from grokadd.studies.statistics import STAGES
+from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 from smoothrate._runkit.folder import CONFIG
 from smoothrate._runkit.reconcile import reconcile
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile
 
 KIND = "grokadd study"
-MAX_REPEATS = 1000
-_EVALUATIONS = 40
+MAX_REPEATS, MAX_BUDGETS = 1000, 10
+RULES = MEDIAN_RULE, T_RULE = "median", "t"
+_EVALUATIONS = 40  # within the smallest budget
+
+
+class RunKey(NamedTuple):
+    arm: str
+    seed: int
+    budget: int | None = None  # None in a study without `budgets`
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm}{f'-{self.budget}' if self.budget else ''}-seed{self.seed}"
 
 
 def arms_of(studies: tuple[str, ...]) -> list[str]:
@@ -32,54 +45,96 @@ class Design:
     asked: tuple[str, ...]  # the studies to run now
     held: tuple[str, ...]  # those, and what the folder held before
     recipes: dict[str, Recipe]  # stored, so that a run added later matches the earlier ones
+    rule: str = MEDIAN_RULE
 
     @property
     def seeds(self) -> range:
+        """Those of every arm."""
         return range(self.settings.seed, self.settings.seed + self.settings.repeats)
 
-    def run_folder(self, arm: str, seed: int) -> Path:
-        return self.folder / "runs" / f"{arm}-seed{seed}"
+    @property
+    def staged_seeds(self) -> range:
+        """With those that the arms of open claims may gain."""
+        most = max(self.settings.repeats, *STAGES)
+        return self.seeds if self.rule == T_RULE else range(self.seeds[0], self.seeds[0] + most)
 
-    def plans(self, studies: tuple[str, ...]) -> dict[tuple[str, int], RunPlan]:
-        """By arm and seed; seed by seed, so that a study cut short is still balanced."""
-        arms = arms_of(studies)
-        return {(arm, seed): self._plan(arm, seed) for seed in self.seeds for arm in arms}
+    @property
+    def budgets(self) -> tuple[int | None, ...]:
+        return self.settings.budgets or (None,)
 
-    def _plan(self, arm: str, seed: int) -> RunPlan:
-        values: dict[str, Any] = asdict(self.settings) | ARMS[arm]
-        values["seed"] = seed
-        del values["repeats"]
-        base = self.recipes[values["recipe"]]
+    def run_folder(self, arm: str, seed: int, budget: int | None = None) -> Path:
+        return self.folder / "runs" / RunKey(arm, seed, budget).name
+
+    def record(self, key: RunKey) -> Path:
+        return self.folder / "records" / f"{key.name}.json"
+
+    def keys(self, arms: Iterable[str], seeds: Iterable[int]) -> list[RunKey]:
+        """Seed by seed, so that a study cut short is still balanced."""
+        arms = list(arms)
+        return [RunKey(a, seed, budget) for seed in seeds for a in arms for budget in self.budgets]
+
+    def plans(self, studies: tuple[str, ...]) -> dict[RunKey, RunPlan]:
+        return {key: self.plan(key) for key in self.keys(arms_of(studies), self.seeds)}
+
+    def plan(self, key: RunKey) -> RunPlan:
+        settings, arm = self.settings, dict(ARMS[key.arm])
+        values = {name: getattr(settings, name) for name in ("recipe", "optimizer", "dropout")}
+        values |= {"steps": key.budget or settings.steps, "seed": key.seed, "lr": settings.lr}
+        if "recipe" not in arm:
+            shape = key.arm if key.arm in SHAPES else BASELINE
+            values["lr"] = _rates(settings).get(shape, settings.lr)
+        base = replace(
+            self.recipes[arm.get("recipe", settings.recipe)], **arm.pop("recipe_values", {})
+        )
+        values |= arm
         if base.steps is None and values["steps"] is None:  # equal steps, however small the cell
             values["steps"] = resolve({"recipe": values["recipe"]}, base).steps
-        steps = resolve(values, base).steps
+        shortest = min(settings.budgets, default=None) or resolve(values, base).steps
         evaluations = base.epochs if base.early_stop else _EVALUATIONS
-        return resolve(values | {"eval_every": -(-steps // evaluations)}, base)
+        return resolve(values | {"eval_every": -(-shortest // evaluations)}, base)
 
     def lr_notes(self) -> list[str]:
         """The learning rates that were not asked for, and are not the recipes' own."""
         if self.settings.lr is not None:
             return []
-        plans = (self._plan(arm, self.settings.seed) for arm in arms_of(self.held))
+        plans = map(self.plan, self.keys(arms_of(self.held), self.seeds[:1]))
         return sorted({plan.lr_note for plan in plans if plan.lr_note})
 
     def to_config(self) -> dict[str, Any]:
         recipes = {name: asdict(recipe) for name, recipe in self.recipes.items()}
-        return {"kind": KIND, "studies": self.held, **asdict(self.settings), "recipes": recipes}
+        head = {"kind": KIND, "studies": self.held, "rule": self.rule}
+        return head | asdict(self.settings) | {"recipes": recipes}
+
+
+def _rates(settings: StudySettings) -> dict[str, float]:
+    rates = {}
+    for entry in settings.rates:
+        shape, _, rate = str(entry).partition("=")
+        check_choice("a shape in rates", shape, [name for name in SHAPES if name not in rates])
+        try:
+            rates[shape] = float(rate)
+        except ValueError:
+            raise InputError(f"rates has {entry!r}; write it like 32x16=0.004") from None
+        check_real(f"the rate of {shape}", rates[shape], 0, strict=True)
+    return rates
 
 
 def _stored_design(folder: Path, config: dict[str, Any]) -> Design:
     studies, recipes = config.get("studies"), config.get("recipes")
-    values = {field.name: config.get(field.name) for field in fields(StudySettings)}
+    values = {
+        field.name: config[field.name] for field in fields(StudySettings) if field.name in config
+    }
+    rule = config.get("rule", T_RULE)
     if not (
         isinstance(studies, list)
         and isinstance(recipes, dict)
-        and isinstance(values["repeats"], int)
+        and isinstance(values.get("repeats"), int)
+        and rule in RULES
     ):
         raise DamagedFile(f"{folder / CONFIG} is damaged; restore it")
     held = tuple(name for name in STUDIES if name in studies)
     kept = {name: build(Recipe, recipe) for name, recipe in recipes.items()}
-    return Design(folder, build(StudySettings, values), (), held, kept)
+    return Design(folder, build(StudySettings, values), (), held, kept, rule)
 
 
 def reconciled(folder: Path, settings: StudySettings, asked: tuple[str, ...]) -> Design:
@@ -90,7 +145,7 @@ def reconciled(folder: Path, settings: StudySettings, asked: tuple[str, ...]) ->
         if earlier is None:
             return Design(folder, settings, asked, asked, recipes)
         held = tuple(name for name in STUDIES if name in (*asked, *earlier.held))
-        return Design(folder, settings, asked, held, recipes | earlier.recipes)
+        return Design(folder, settings, asked, held, recipes | earlier.recipes, earlier.rule)
 
     read = partial(_stored_design, folder)
     return reconcile(folder, KIND, read, extended, growing=["repeats", "studies"], free=["recipes"])
@@ -98,12 +153,19 @@ def reconciled(folder: Path, settings: StudySettings, asked: tuple[str, ...]) ->
 
 def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
     """Check a command's settings, by themselves and against the folder."""
-    check_choice("study", study, [*STUDIES, "all"])
+    check_choice("study", study, [*STUDIES, "sweep", "all"])
     settings = build(StudySettings, values)
     check_choice(
         "recipe", settings.recipe, [name for name in RECIPES if name not in RECIPE_SETTINGS]
     )
     check_integer("repeats", settings.repeats, 1, MAX_REPEATS)
-    design = reconciled(folder, settings, tuple(STUDIES) if study == "all" else (study,))
+    check_integer("the number of budgets", len(settings.budgets), 0, MAX_BUDGETS)
+    for budget in settings.budgets:
+        check_integer("a budget", budget, 1, MAX_STEPS)
+    if settings.budgets and settings.steps is not None:
+        raise InputError("budgets takes the place of steps; drop one")
+    budgets, rates = sorted(set(settings.budgets)), sorted(settings.rates)
+    settings = replace(settings, budgets=tuple(budgets), rates=tuple(rates))
+    design = reconciled(folder, settings, ALL if study == "all" else (study,))
     design.plans(design.asked)  # refuses settings that no run can follow
     return design

@@ -1,84 +1,126 @@
-"""The quantities that claims compare. A margin is positive if its claim is true of one seed."""
+"""The quantities that claims compare. A margin is positive if its claim is true of one seed.
 
-from collections.abc import Callable, Iterable
+Each comes with the arms that it reads. Times are percentages of the budget, so that one smallest
+effect serves every budget.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from grokadd.analysis.grokking import DELAYED
-from grokadd.studies.arms import BASELINE
+from grokadd.studies.arms import SPLITTING
+from grokadd.studies.claims import Margin
 from grokadd.studies.outcomes import Outcome, Seed
+from grokadd.studies.statistics import Arrival
 from grokadd.tasks.names import CELLS
 
-_SPLITTING = ("2d+3d", "3d+2d", "mix")  # arms that must learn to split a token into digits
+Value = Callable[[Outcome], float]
+Reading = tuple[Margin, tuple[str, ...]]
 
 
-def mean_over(runs: Seed, arms: Iterable[str], value: Callable[[Outcome], float]) -> float:
+def _mean_over(runs: Seed, arms: Sequence[str], value: Value) -> float:
     return float(np.mean([value(runs[arm]) for arm in arms]))
 
 
-def contrast(
-    value: Callable[[Outcome], float], higher: Iterable[str], lower: Iterable[str]
-) -> Callable[[Seed], float]:
-    return lambda runs: mean_over(runs, higher, value) - mean_over(runs, lower, value)
+def mean_of(value: Value, arms: Sequence[str]) -> Reading:
+    return lambda runs: _mean_over(runs, arms, value), tuple(arms)
+
+
+def contrast(value: Value, higher: Sequence[str], lower: Sequence[str]) -> Reading:
+    def margin(runs: Seed) -> float:
+        return _mean_over(runs, higher, value) - _mean_over(runs, lower, value)
+
+    return margin, (*higher, *lower)
 
 
 def points(run: Outcome) -> float:
     return 100 * run.accuracy()
 
 
-def helix_r2(run: Outcome) -> float:
-    return float(run.helix["r2"])
+def helix_figure(name: str) -> Value:
+    return lambda run: float(run.helix[name])
+
+
+def circle(run: Outcome) -> float:
+    """The percentage of variance on the circle; 0 unless the helix test finds one."""
+    return 100 * float(run.helix["circular"]) if run.helix["verdict"] == "circle" else 0.0
 
 
 def sharpness(run: Outcome) -> float:
     return run.sharpness
 
 
-def threshold(runs: Seed) -> float:
-    shallow, middle, deep = (points(runs[f"32x{layers}"]) for layers in (4, 8, 16))
-    return (deep - middle) - (middle - shallow)
-
-
-def lead_of_3d_1d(runs: Seed) -> float | None:
-    steps = {cell: runs["64x16"].step_at(0.5, cell) for cell in CELLS}
-    own, last = steps.pop("3d+1d"), runs["64x16"].curves["step"][-1]
-    return None if own == last == min(steps.values()) else min(steps.values()) - own
-
-
-def lateness(runs: Seed, arms: Iterable[str]) -> float | None:
-    """Over the runs in which both accuracies rose."""
-    rises = [runs[arm].grokking for arm in arms]
-    ratios = [g.test.midpoint / g.train.midpoint for g in rises if g.test and g.train]
-    return float(np.mean(ratios)) - DELAYED if ratios else None
-
-
 def generalisation_gap(run: Outcome) -> float:
     return 100 * (run.curves["train"][-1] - run.accuracy(*run.cells)) - 10
 
 
-def helix_in_the_jump(runs: Seed) -> float | None:
-    fractions = []
-    for run in (runs[arm] for arm in _SPLITTING):
-        steps, r2 = run.curves["step"], run.curves["circular"]  # the line comes long before
-        if (rise := run.grokking.test) and r2[-1] > r2[0]:
-            before, after = np.interp(rise.midpoint + rise.duration * np.r_[-0.5, 0.5], steps, r2)
-            fractions.append((after - before) / (r2[-1] - r2[0]))
-    return 100 * float(np.mean(fractions)) - 50 if fractions else None
-
-
-def sooner(runs: Seed) -> float | None:
-    plain, taught = (runs[arm].step_at(0.9) for arm in (BASELINE, "free"))
-    return None if plain == taught == runs["free"].curves["step"][-1] else plain - taught
-
-
-def removal(control: str) -> Callable[[Seed], float]:
+def threshold(*arms: str) -> Reading:
     def margin(runs: Seed) -> float:
-        found = runs["free"].patching["10"]["ablation"]
+        shallow, middle, deep = (points(runs[arm]) for arm in arms)
+        return (deep - middle) - (middle - shallow)
+
+    return margin, arms
+
+
+def _lead(early: Arrival, late: Arrival) -> float | None:
+    """Unknown if neither got there."""
+    if early.step is None and late.step is None:
+        return None
+    return 100 * (late.restricted - early.restricted) / early.budget
+
+
+def lead_of(cell: str, arm: str) -> Reading:
+    def margin(runs: Seed) -> float | None:
+        others = (runs[arm].arrival(0.5, other) for other in CELLS if other != cell)
+        next_ = min(others, key=lambda each: (each.restricted, each.step is None))
+        return _lead(runs[arm].arrival(0.5, cell), next_)
+
+    return margin, (arm,)
+
+
+def sooner(level: float, early: str, late: str) -> Reading:
+    return lambda runs: _lead(runs[early].arrival(level), runs[late].arrival(level)), (early, late)
+
+
+def lateness(arms: Sequence[str]) -> Reading:
+    """Over the runs in which both accuracies rose."""
+
+    def margin(runs: Seed) -> float | None:
+        rises = [runs[arm].grokking for arm in arms]
+        ratios = [g.test.midpoint / g.train.midpoint for g in rises if g.test and g.train]
+        return float(np.mean(ratios)) - DELAYED if ratios else None
+
+    return margin, tuple(arms)
+
+
+def helix_in_the_jump() -> Reading:
+    def margin(runs: Seed) -> float | None:
+        fractions = []
+        for run in (runs[arm] for arm in SPLITTING):
+            steps, share = run.curves["step"], run.curves["circular"]  # the line comes long before
+            if (rise := run.grokking.test) and share[-1] > share[0]:
+                ends = rise.midpoint + rise.duration * np.r_[-0.5, 0.5]
+                before, after = np.interp(ends, steps, share)
+                fractions.append((after - before) / (share[-1] - share[0]))
+        return 100 * float(np.mean(fractions)) - 50 if fractions else None
+
+    return margin, SPLITTING
+
+
+def removal(control: str) -> Reading:
+    def margin(runs: Seed) -> float | None:
+        found = runs["free"].patching.get("10", {}).get("ablation", {})
+        if control not in found:
+            return None
         return 100 * float(found[control]["removed"] - found["helix"]["removed"])
 
-    return margin
+    return margin, ("free",)
 
 
-def rotation(runs: Seed) -> float | None:
-    found = runs["free"].patching["10"]["rotation"]
-    return 100 * found["helix"]["moved"] - 50 if found["problems"] else None
+def rotation() -> Reading:
+    def margin(runs: Seed) -> float | None:
+        found = runs["free"].patching.get("10", {}).get("rotation", {})
+        return 100 * found["helix"]["moved"] - 50 if found.get("problems") else None
+
+    return margin, ("free",)

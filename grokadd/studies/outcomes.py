@@ -1,51 +1,43 @@
-"""What a study needs to know of each finished run."""
+"""What a study needs to know of each run that has ended, read from its record alone."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from grokadd.analysis.grokking import Grokking, first_step_at, measure_grokking
-from grokadd.analysis.helix_fit import circular_share
-from grokadd.analysis.scoring import Scores
-from grokadd.storage.files import PATCHING
-from grokadd.storage.records import RunResult
-from grokadd.storage.run import Run, learning_curves, load_run
-from grokadd.tasks.task import Count
-from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import RESULT
-from smoothrate._runkit.storage import read_json
+from grokadd.analysis.grokking import Grokking, measure_grokking
+from grokadd.studies.statistics import Arrival, arrival
 
 PATCHED_PERIODS = {"10": [10.0], "2, 5, 10, 100": [2.0, 5.0, 10.0, 100.0]}
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Read from a run's records; no model is run. Accuracies are fractions of 1."""
+    """Accuracies are fractions of 1. A diverged run has no `test`, `helix` or `patching`."""
 
-    run: Run
-    result: RunResult
-    test: Scores
-    helix: dict[str, Any]
+    cells: tuple[str, ...]  # those that it was trained on
+    budget: int  # the steps that it was given
+    steps: int  # those that it took
+    phase_change: int
+    epoch_steps: float
+    training_set: tuple[int, int]  # its size, and how many number tokens occur nowhere in it
+    curves: dict[str, tuple[float, ...]]  # step, train, test, circular, and each cell's test
+    test: dict[str, Any]  # mse, and counts in all and by cell
+    helix: dict[str, Any]  # at T = 10
     patching: dict[str, Any]  # by the names of `PATCHED_PERIODS`; empty if it was not patched
+    embeddings: tuple[tuple[float, ...], ...]  # the final ones, only if a figure draws them
+    machine: dict[str, Any]  # versions, platform, device and wall time
+    produced_by: dict[str, Any]
 
     @property
-    def cells(self) -> tuple[str, ...]:
-        return self.run.settings.cells
+    def diverged(self) -> bool:
+        return not self.test
 
     def accuracy(self, *cells: str) -> float:
         """On the whole test set, or on some cells of it."""
-        counts: list[Count] = [self.test["cells"][cell] for cell in cells] or [self.test]
+        if self.diverged:
+            return 0.0
+        counts = [self.test["cells"][cell] for cell in cells] or [self.test]
         return sum(count["correct"] for count in counts) / sum(count["total"] for count in counts)
-
-    @cached_property
-    def curves(self) -> dict[str, list[float]]:
-        """On the cells that it was trained on."""
-        circle = [circular_share(self.run.embeddings(row["step"])) for row in self.run.history]
-        return learning_curves(self.run, self.cells) | {"circular": circle}
 
     @cached_property
     def grokking(self) -> Grokking:
@@ -56,31 +48,10 @@ class Outcome:
         """0 if test accuracy never rose."""
         return self.grokking.test.sharpness if self.grokking.test else 0.0
 
-    def step_at(self, level: float, *cells: str) -> int:
-        """The first evaluation with this test accuracy; the last, if none has it."""
-        curves = learning_curves(self.run, cells or self.cells)
-        return first_step_at(curves["step"], curves["test"], level)
-
-    @property
-    def training_set(self) -> tuple[int, int]:
-        """Its size, and how many number tokens occur nowhere in it."""
-        problems, task = self.run.problems("train"), self.run.task
-        seen = np.bincount(task.encode(problems).tokens.ravel(), minlength=task.vocabulary)
-        return len(problems), int((seen[list(task.number_tokens)] == 0).sum())
+    def arrival(self, level: float, curve: str = "test") -> Arrival:
+        """At this test accuracy, on the trained cells or on one cell."""
+        return arrival(self.curves["step"], self.curves[curve], level, self.budget)
 
 
 Seed = dict[str, Outcome]  # one seed's runs, by arm
 Runs = dict[str, list[Outcome]]  # every seed's run, by arm
-
-
-def read_outcome(folder: Path) -> Outcome | None:
-    """None if the run is unfinished or diverged."""
-    if not (folder / RESULT).exists():
-        return None
-    run = load_run(folder)
-    if not (run.result and run.result["test"] and run.result["helix"]):
-        return None
-    patching = {}
-    with suppress(InputError):
-        patching = read_json(folder / PATCHING)
-    return Outcome(run, run.result, run.result["test"], run.result["helix"], patching)

@@ -1,32 +1,73 @@
-"""A study folder's report, built from its runs without training."""
+"""A study folder's report, built from its records alone."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
-from grokadd.studies.catalogue import STUDIES
-from grokadd.studies.claims import Verdict, judge
-from grokadd.studies.design import Design, arms_of
-from grokadd.studies.outcomes import Outcome, Seed, read_outcome
-from grokadd.studies.tables import spread
+from grokadd.studies import t_rule
+from grokadd.studies.catalogue import STUDIES, Study
+from grokadd.studies.claims import Verdict, judge, margins_of, mark_holm
+from grokadd.studies.claims_figure import claims_figure
+from grokadd.studies.design import T_RULE, Design, RunKey, arms_of
+from grokadd.studies.outcomes import Outcome, Seed
+from grokadd.studies.statistics import STAGES
+from grokadd.studies.summaries import LEARNING_COLUMNS, LEARNING_NOTE, RISEN, learning_cells
 from grokadd.tasks.names import CELLS
 from smoothrate._runkit.folder import REPORT, RESULT
 from smoothrate._runkit.presentation import save_figure, table, write_csv
 from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 
+Outcomes = dict[RunKey, Outcome]
+
 _METHOD = (
-    "Figures are means over seeds ± their 95% t interval; the paper's are in brackets, and come "
-    "from its own recipe. A claim holds if its margin's interval lies above zero, fails if it lies "
-    "at or below zero, and is otherwise undecided, as it is with under three seeds."
+    "A claim holds if the interval of its median margin lies above zero, and otherwise fails if it "
+    "lies below the smallest effect that matters. It is judged at {}, {} and {} seeds, by exact "
+    "sign tests whose errors add up to under 5%."
+).format(*STAGES)
+_TABLES = (
+    "Tables and curves are at the largest budget. A figure is the median over seeds, with their "
+    "range in brackets; the paper's is in parentheses, and comes from its own recipe. "
+    f"{LEARNING_NOTE}"
+)
+_CLAIM_COLUMNS = (
+    *("study", "claim", "verdict", "mean", "half_width", "measure", "source", "seeds", "budget"),
+    *("median", "low", "high", "smallest", "published", "p_value", "holm", "seeds_needed"),
 )
 
 
-def _row(arm: str, seed: int, run: Outcome) -> dict[str, Any]:
+def seeds_at(design: Design, outcomes: Outcomes, budget: int | None) -> list[Seed]:
+    seeds: dict[int, Seed] = {seed: {} for seed in design.staged_seeds}
+    for key, outcome in outcomes.items():
+        if key.budget == budget:
+            seeds[key.seed][key.arm] = outcome
+    return list(seeds.values())
+
+
+def _verdicts(design: Design, outcomes: Outcomes) -> list[Verdict]:
+    verdicts = []
+    by_budget = {budget: seeds_at(design, outcomes, budget) for budget in design.budgets}
+    for name in design.held:
+        for claim in t_rule.claims_of(name) if design.rule == T_RULE else STUDIES[name].claims:
+            for budget, seeds in by_budget.items():
+                margins = margins_of(claim, seeds)
+                if design.rule == T_RULE:
+                    found = t_rule.judge(name, claim, margins, design.settings.repeats)
+                else:
+                    found = judge(name, claim, margins)
+                found["budget"] = design.plan(RunKey(claim.arms[0], design.seeds[0], budget)).steps
+                verdicts.append(found)
+    for place in range(len(by_budget)):
+        mark_holm(verdicts[place :: len(by_budget)])
+    return verdicts
+
+
+def _row(key: RunKey, run: Outcome) -> dict[str, Any]:
     rises = {"train": run.grokking.train, "test": run.grokking.test}
     return {
-        "arm": arm,
-        "seed": seed,
-        "steps": run.result["steps"],
+        "arm": key.arm,
+        "seed": key.seed,
+        "steps": run.steps,
         "accuracy": run.accuracy(),
         "mse": run.test["mse"],
         **{cell: run.accuracy(cell) for cell in CELLS},
@@ -35,59 +76,97 @@ def _row(arm: str, seed: int, run: Outcome) -> dict[str, Any]:
         "learning": run.grokking.kind,
         **{f"{name}_midpoint": rise.midpoint if rise else None for name, rise in rises.items()},
         "sharpness": run.sharpness or None,
+        "budget": run.budget,
+        "helix": run.helix["verdict"],
     }
 
 
-def _verdict_table(verdicts: list[Verdict]) -> str:
-    rows = []
-    for found in verdicts:
-        known = [margin for margin in found["margins"] if margin is not None]
-        size = max(abs(found["mean"] or 0), found["half_width"] or 0, 1e-3)
-        margin = spread(
-            found["mean"], found["half_width"], max(0, 1 - math.floor(math.log10(size)))
-        )
-        favour = f"{sum(value > 0 for value in known)} of {len(known)}"
-        rows.append([found["claim"], found["verdict"], margin, favour, found["measure"]])
-    return table(["claim", "verdict", "margin", "seeds for", "the margin is"], rows)
+def _number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:z,.{max(0, 2 - math.floor(math.log10(max(abs(value), 0.01))))}f}"
 
 
-def _read_seed(design: Design, arms: list[str], seed: int) -> Seed:
-    outcomes = {arm: read_outcome(design.run_folder(arm, seed)) for arm in arms}
-    return {arm: outcome for arm, outcome in outcomes.items() if outcome is not None}
+def _remark(found: Verdict) -> str:
+    if found["verdict"] == "undecided":
+        needed = found["seeds_needed"]
+        return f"about {needed:,} seeds would decide it" if needed and found["seeds"] else ""
+    small = found["verdict"] == "holds" and (found["high"] or math.inf) < found["smallest"]
+    remarks = {"too small to matter": small, "survives Holm's correction": found["holm"]}
+    return "; ".join(text for text, applies in remarks.items() if applies)
 
 
-def _introduction(design: Design, missing: list[str]) -> list[str]:
+def _verdict_table(verdicts: Iterable[Verdict]) -> str:
+    rows = (
+        [
+            found["claim"],
+            f"{found['budget']:,}",
+            found["verdict"],
+            _number(found["median"]),
+            f"{_number(found['low'])} to {_number(found['high'])}".replace("– to –", "–"),
+            f"{sum((margin or 0) > 0 for margin in found['margins'])} of {found['seeds']}",
+            found["measure"],
+            _remark(found),
+        ]
+        for found in verdicts
+    )
+    header = ["claim", "budget", "verdict", "margin", "interval", "seeds for", "the margin is", ""]
+    return table(header, rows)
+
+
+def _introduction(design: Design, outcomes: Outcomes) -> list[str]:
     settings = design.settings
     changed = {name: getattr(settings, name) for name in ("steps", "optimizer", "lr", "dropout")}
+    changed["rates"] = " ".join(settings.rates) or None
     changes = "".join(f", {name} {value}" for name, value in changed.items() if value is not None)
-    parts = [f"The `{settings.recipe}` recipe{changes}, {settings.repeats} seed(s). {_METHOD}"]
+    method = t_rule.METHOD if design.rule == T_RULE else _METHOD
+    parts = [
+        f"The `{settings.recipe}` recipe{changes}, {settings.repeats} seed(s). {method}",
+        _TABLES,
+    ]
     parts += [f"Note: {note}." for note in design.lr_notes()]
-    if missing:
+    if design.rule != T_RULE and settings.repeats < min(STAGES):
+        parts.append(f"Note: no claim can be decided yet; run again with --repeats {min(STAGES)}.")
+    if missing := _missing(design, outcomes):
         parts.append(f"Unfinished or diverged, and left out: {', '.join(missing)}.")
     return parts
 
 
-def _write_tables(design: Design, rows: list[dict[str, Any]], verdicts: list[Verdict]) -> None:
-    if rows:
-        write_csv(design.folder / "runs.csv", list(rows[0]), (list(row.values()) for row in rows))
-    columns = ("study", "claim", "verdict", "mean", "half_width", "measure")
-    claims = ([verdict.get(name) for name in columns] for verdict in verdicts)
-    write_csv(design.folder / "claims.csv", columns, claims)
+def _missing(design: Design, outcomes: Outcomes) -> list[str]:
+    keys = dict.fromkeys([*design.keys(arms_of(design.held), design.seeds), *outcomes])
+    return [key.name for key in keys if key not in outcomes or outcomes[key].diverged]
 
 
-def write_report(design: Design) -> str:
+def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> str:
+    rows = []
+    for arm, label in study.arms.items():
+        for budget in design.budgets:
+            runs = [run for key, run in outcomes.items() if (key.arm, key.budget) == (arm, budget)]
+            if runs:
+                finals = [run.accuracy(*run.cells) for run in runs]
+                cells = learning_cells(finals, [run.arrival(RISEN) for run in runs])
+                rows.append([label, f"{runs[0].budget:,}", *cells])
+    return table(["on the trained cells", "budget", *LEARNING_COLUMNS], rows)
+
+
+def write_report(design: Design, outcomes: Outcomes) -> str:
     """Covers every study that the folder holds, and returns the tables of those asked for."""
-    folder, arms = design.folder, arms_of(design.held)
-    seeds = {seed: _read_seed(design, arms, seed) for seed in design.seeds}
-    missing = [design.run_folder(a, s).name for s in seeds for a in arms if a not in seeds[s]]
-    closing = _introduction(design, missing)
-    page, verdicts = ["# The addition study", *closing], []
+    folder, verdicts = design.folder, _verdicts(design, outcomes)
+    save_figure(claims_figure(verdicts), folder / "claims")
+    closing = _introduction(design, outcomes)
+    page = ["# The addition study", "![claims](claims.png)", *closing]
+    seeds = seeds_at(design, outcomes, design.budgets[-1])
     for study in (STUDIES[name] for name in design.held):
-        runs = {arm: [seed[arm] for seed in seeds.values() if arm in seed] for arm in study.arms}
-        judged = [judge(study.name, claim, list(seeds.values())) for claim in study.claims]
-        tables = [table(*parts) for parts in study.tables(runs, study.arms)]
-        section = [f"## {study.name}", *tables, _verdict_table(judged)]
-        verdicts += judged
+        runs = {
+            arm: [seed[arm] for seed in seeds if arm in seed and not seed[arm].diverged]
+            for arm in study.arms
+        }
+        section = [
+            f"## {study.name}",
+            _verdict_table(found for found in verdicts if found["study"] == study.name),
+            *(table(*parts) for parts in study.tables(runs, study.arms)),
+            *([] if study.patched else [_learning_table(study, design, outcomes)]),
+        ]
         page += section
         if study.name in design.asked:
             closing += section
@@ -96,11 +175,14 @@ def write_report(design: Design) -> str:
                 save_figure(figure, folder / name)
                 page.append(f"![{name}]({name}.png)")
 
-    finished = [(arm, seed) for arm in arms for seed in seeds if arm in seeds[seed]]
-    rows = [_row(arm, seed, seeds[seed][arm]) for arm, seed in finished]
-    _write_tables(design, rows, verdicts)
+    order = {arm: place for place, arm in enumerate(arms_of(design.held))}
+    keys = sorted(outcomes, key=lambda key: (order[key.arm], key.budget or 0, key.seed))
+    if rows := [_row(key, outcomes[key]) for key in keys if not outcomes[key].diverged]:
+        write_csv(folder / "runs.csv", list(rows[0]), (list(row.values()) for row in rows))
+    claims = ([verdict.get(name) for name in _CLAIM_COLUMNS] for verdict in verdicts)
+    write_csv(folder / "claims.csv", _CLAIM_COLUMNS, claims)
     write_atomic(folder / REPORT, "\n\n".join(page) + "\n")
-    found = {"recipe": design.settings.recipe, "claims": verdicts, "runs": rows, "missing": missing}
-    facts = provenance(folder, (seeds[seed][arm].result for arm, seed in finished))
-    write_json(folder / RESULT, found | facts)
+    found = {"recipe": design.settings.recipe, "rule": design.rule, "claims": verdicts}
+    found |= {"runs": rows, "missing": _missing(design, outcomes)}
+    write_json(folder / RESULT, found | provenance(folder, (outcomes[key].machine for key in keys)))
     return "\n\n".join(closing)

@@ -8,9 +8,13 @@ class StudySettings:
     recipe: str = "study"
     """study, fast or paper. The grokking study has a recipe of its own."""
     repeats: int = 3
-    """Seeds of each run."""
+    """Seeds of each run; a verdict needs six."""
     steps: int | None = None
     """Updates of each run; by default the recipe's."""
+    budgets: tuple[int, ...] = ()
+    """In place of steps: judge each claim at each of these numbers of steps."""
+    rates: tuple[str, ...] = ()
+    """Peak learning rates of single shapes, such as 32x16=0.004; the others take lr."""
     optimizer: str | None = None
     """muon or adamw; by default the recipe's."""
     lr: float | None = None

@@ -1,4 +1,4 @@
-"""Each study's tables: our mean over seeds ± its 95% interval, and the paper's in brackets."""
+"""Each study's tables: our median over seeds with its range, and the paper's in parentheses."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,27 +6,20 @@ from functools import reduce
 from typing import Any
 
 from grokadd.reports import published
-from grokadd.studies.claims import mean_interval
 from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome, Runs
+from grokadd.studies.summaries import median_and_range
 from grokadd.tasks.names import CELLS
 
 Table = tuple[list[str], list[list[object]]]
 Value = Callable[[Outcome], float | None]
 
 _ABLATION = ("variance", "removed", "kept")
-_HELIX = ["r2", "r2_paper", "importance"]
+_HELIX = ["circles", "on the circle, %", "r2", "r2_paper", "importance"]
 _LEARNING = ["learning", "test midpoint, step", "delay, steps", "delay, epochs", "sharpness"]
 
 
-def spread(mean: float | None, half: float | None, digits: int) -> str:
-    if mean is None:
-        return "–"
-    return f"{mean:z,.{digits}f}" + ("" if half is None else f" ± {half:,.{digits}f}")
-
-
 def _figure(runs: list[Outcome], value: Value, digits: int, theirs: object = None) -> str:
-    known = [found for found in map(value, runs) if found is not None]
-    ours = spread(*mean_interval(known), digits) if known else "–"
+    ours = median_and_range(map(value, runs), digits)
     return ours if theirs is None else f"{ours} ({theirs})"
 
 
@@ -37,6 +30,8 @@ def _percent(runs: list[Outcome], cells: tuple[str, ...], theirs: object = None)
 def _helix(runs: list[Outcome], arm: str) -> list[str]:
     r2, importance = published.HELIX.get(arm, (None, None))
     return [
+        f"{sum(run.helix['verdict'] == 'circle' for run in runs)} of {len(runs)}",
+        _figure(runs, lambda run: 100 * run.helix["circular"], 1),
         _figure(runs, lambda run: run.helix["r2"], 3),
         _figure(runs, lambda run: run.helix["r2_paper"], 3, r2),
         _figure(runs, lambda run: run.helix["importance"][0], 1, importance),
@@ -49,7 +44,7 @@ def _learning(runs: list[Outcome], arm: str) -> list[str]:
 
     def in_epochs(run: Outcome) -> float | None:
         delay = run.grokking.delay
-        return None if delay is None else delay / run.run.plan.epoch_steps
+        return None if delay is None else delay / run.epoch_steps
 
     return [
         ", ".join(f"{kind} ×{count}" for kind, count in kinds.most_common()) + theirs,
@@ -100,12 +95,16 @@ def curriculum(runs: Runs, names: dict[str, str]) -> list[Table]:
     return [(["training", "all, %", *_HELIX], rows), _by_cell(runs, names, quoted=True)]
 
 
-def tokens(runs: Runs, names: dict[str, str]) -> list[Table]:
+def comparison(runs: Runs, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = [
-        [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), _helix(runs[arm], arm)[0]]
+        [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), *_helix(runs[arm], arm)[:3]]
         for arm, name in names.items()
     ]
-    return [(["tokens", "all, %", *_LEARNING, "r2"], rows), _by_cell(runs, names, quoted=False)]
+    return [(["training", "all, %", *_LEARNING, *_HELIX[:3]], rows)]
+
+
+def tokens(runs: Runs, names: dict[str, str]) -> list[Table]:
+    return [*comparison(runs, names), _by_cell(runs, names, quoted=False)]
 
 
 def patching(runs: Runs, names: dict[str, str]) -> list[Table]:
@@ -121,7 +120,7 @@ def patching(runs: Runs, names: dict[str, str]) -> list[Table]:
     for arm, name in names.items():
         for periods in PATCHED_PERIODS:
             row = [name, periods]
-            for space in ("helix", "principal", "random"):
+            for space in ("helix", "principal", "random", "matched"):
                 parts = (percent(arm, periods, "ablation", space, key) for key in _ABLATION)
                 ablations.append([*row, space, percent(arm, periods, "ablation", "intact"), *parts])
             moves = [("helix", "moved"), ("helix", "unchanged"), ("random", "moved")]
