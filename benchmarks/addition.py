@@ -32,12 +32,13 @@ from grokadd.tasks.splits import stacked
 from grokadd.tasks.task import Problems
 from grokadd.tasks.tokens import PAD
 from grokadd.training.ranks import Ranks
-from grokadd.training.sampling import make_sampler
+from grokadd.training.sampling import Sampler, make_sampler
 from grokadd.training.trainer import Trainer
 from smoothrate._runkit.threads import limit_threads
 
 GOAL = 0.999
-PEER_ARCHITECTURE, PEER_RATE = "paper", 0.008  # see docs/benchmarks.md for the search
+PEER_ARCHITECTURE, PEER_RATE = "prenorm", 0.01  # see docs/benchmarks.md for the search
+_PEER_BATCH, _PEER_BUDGETS = 256, (3, 4, 6, 8, 10)  # the budgets are multiples of our time
 _STEP_BATCH = 512
 _PLAN = resolve({})
 _TASK = _PLAN.task
@@ -134,22 +135,32 @@ def _train_ours(setup: Setup, seed: int) -> tuple[float, bool, float, Transforme
     return seconds, passed, float(accuracy), cast(Transformer, trainer.model)
 
 
+def _peer_sampler(weights: tuple[float, ...] | None) -> Sampler:
+    recipe = replace(FAST.without_cells(), batch=_PEER_BATCH, cell_weights=weights)
+    return make_sampler(resolve({}, recipe), _TASK.groups, 0)
+
+
 def train_stock(
     setup: Setup, budget: float, weighted: bool, rate: float, architecture: str = PEER_ARCHITECTURE
 ) -> tuple[float | None, float]:
     """Seconds to the goal or None, and the last validation accuracy.
 
     The peer gets our recipe's head starts: no dropout, loss on the answer, short padding, and a
-    rate that warms up and falls to zero at the end of its time.
+    rate that warms up and falls to zero at the end of its time. If `weighted`, it gets our cell
+    weights too, with the late ones for the same share of its time.
     """
     ours = _new_model(architecture).to(setup.device)
     model = StockTransformer(ours).to(setup.device)
     adam = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    recipe = replace(FAST, group=1, cell_weights=FAST.cell_weights if weighted else None)
-    sampler, seconds, checks = make_sampler(replace(_PLAN, base=recipe), _TASK.groups, 0), 0.0, 0
+    early, late = (
+        _peer_sampler(weights if weighted else None)
+        for weights in (FAST.cell_weights, FAST.late_cell_weights)
+    )
+    seconds, checks = 0.0, 0
     for count in itertools.count():
         start = clock()
         adam.param_groups[0]["lr"] = rate * min((count + 1) / 200, (1 - seconds / budget) / 0.6, 1)
+        sampler = late if seconds > (1 - FAST.late_share) * budget else early
         stock_step(model, adam, _tokens(sampler.batch(count), setup.device), answer_only=True)
         if (seconds := seconds + clock() - start) > budget * (checks + 1) / 20:
             checks += 1
@@ -163,15 +174,14 @@ def train_stock(
 
 
 def time_to_accuracy(setup: Setup) -> Iterator[list[str]]:
-    """Ours over three seeds; each peer once. Evaluations are off the clock for both."""
+    """Ours over five seeds; each peer with one. Evaluations are off the clock for both."""
     ours = Timing()
     with watch_memory(ours, pause=0.25):
-        runs = [_train_ours(setup, seed) for seed in range(3)]
+        runs = [_train_ours(setup, seed) for seed in range(5)]
     ours.seconds = [seconds for seconds, *_ in runs]
-    if not all(passed and accuracy >= GOAL for _, passed, accuracy, _ in runs):
-        raise SystemExit(f"the fast recipe missed {GOAL:.1%}: {[run[:3] for run in runs]}")
-    work = f"time to 99.9% (test: {', '.join(f'{run[2]:.3%}' for run in runs)})"
-    for weighted, budgets in ((False, (10,)), (True, (4, 10))):
+    passes, tests = sum(run[1] for run in runs), ", ".join(f"{run[2]:.3%}" for run in runs)
+    work = f"time to 99.9%, {passes} seeds of {len(runs)} (test: {tests})"
+    for weighted, budgets in ((False, (10,)), (True, _PEER_BUDGETS)):
         peer = Timing()
         for multiple in budgets:
             with watch_memory(peer, pause=0.25), limit_threads(setup.threads):
@@ -183,6 +193,8 @@ def time_to_accuracy(setup: Setup) -> Iterator[list[str]]:
         cells = row(work, beside, ours, peer, 10)
         if seconds is None:
             cells[3:6] = [f"{accuracy:.1%} at {show_seconds(peer.median)}", "over 10×", "10×, met"]
+        if passes < len(runs):
+            cells[5] = "10×, MISSED"
         yield cells
 
 
