@@ -15,7 +15,6 @@ from benchmarks.rate import attention_pass
 from benchmarks.timing import Setup, race, show_seconds
 from grokadd.models.fused.packing import pack
 from grokadd.tasks.tokens import VOCABULARY
-from grokadd.training.sampling import make_sampler
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.spline import Schedule, matern_modes, train_spline
@@ -95,13 +94,12 @@ def _share_row(
 
 def shares(setup: Setup) -> Iterator[list[str]]:
     """Only products that are needed count: none for padding or for a shared prefix."""
-    for name, batch in (("paper", 512), ("fast", 256)):
+    for name, batch in (("paper", 512), ("fast", 352)):
         with open_trainer(setup, recipe=name, batch=batch, steps=10**5) as trainer:
             recipe = trainer.recipe
-            problems = make_sampler(trainer.plan, trainer.task.groups, 0).batch(0)
-            sequences = trainer.task.encode(problems).scoring(recipe.answer_only)
-            rows = pack(sequences, share=not recipe.dropout)
-            weights = len(rows.token) * 39 * 64**2 + rows.scored * (9 * 64**2 + 64 * VOCABULARY)
+            rows = pack(trainer.next_steps(1)[0].batch, share=not recipe.dropout)
+            squares = 39 if name == "fast" else 36  # post-norm reads its first qkv from tables
+            weights = len(rows.token) * squares * 64**2 + rows.scored * (9 * 64**2 + 64 * VOCABULARY)
             muon = 4 * 5 * 2 * 30 * 64**3 if recipe.optimizer == "muon" else 0
             step = partial(trainer.train_block, 1)
             yield _share_row(f"addition, {name}, batch {batch}", step, 1, 6 * weights + muon, setup)
