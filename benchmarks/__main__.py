@@ -30,6 +30,7 @@ GROUPS = {
     "trained": (COLUMNS, rate.trained),
     "step": (COLUMNS, addition.step),
     "modular": (COLUMNS, modular.step),
+    "grokking": (modular.GROKKING_COLUMNS, modular.time_to_grok),
     "released": (COLUMNS, released.step),
     "compilation": (COLUMNS, released.compilation),
     "torch-compile": (COLUMNS, compilers.against_torch_compile),

@@ -1,19 +1,35 @@
-"""A full-batch step of the modular recipe, beside torch's stock layers."""
+"""Modular addition: a full-batch step beside torch's stock layers, and the time to grok."""
 
 from collections.abc import Iterator
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.timing import Setup, race, require_agreement, row
+import grokadd as ga
+from benchmarks.timing import Setup, clock, race, require_agreement, row, show_seconds
 from grokadd.config.plan import resolve
 from grokadd.models.engines import open_engine
 from grokadd.models.transformer import Transformer, build_model
+from grokadd.storage.run import learning_curves
 from grokadd.training.ranks import Ranks
 from grokadd.training.trainer import Trainer
 from smoothrate._runkit.threads import limit_threads
+
+GROKKING_COLUMNS = (
+    "modular-fast",
+    "99% in training",
+    "99% on test",
+    "kind",
+    "collapses",
+    "final test",
+    "time to 99% on test",
+    "whole run",
+    "target",
+)
+_LEARNED, _MOST_SECONDS = 0.99, 60
 
 
 class StockModular(nn.Module):
@@ -63,3 +79,43 @@ def step(setup: Setup) -> Iterator[list[str]]:
         ours, peer = race(setup.rounds, lambda: trainer.train_block(limit=1).item(), stock_step)
     require_agreement("the first loss", abs(ours.output - peer.output), 1e-4)
     yield row("modular step, p = 113, full batch", "stock layers", ours, peer, 7)
+
+
+def _first_learned(steps: list[float], accuracies: list[float]) -> int | None:
+    return next((int(s) for s, a in zip(steps, accuracies, strict=True) if a >= _LEARNED), None)
+
+
+def _grokking_row(setup: Setup, seed: int) -> list[str]:
+    reached: dict[int | None, float] = {}
+    with TemporaryDirectory() as folder:
+        start = clock()
+        run = ga.train(
+            folder,
+            recipe="modular-fast",
+            seed=seed,
+            device=setup.device,
+            threads=setup.threads,
+            progress=False,
+            on_eval=lambda evaluation: reached.update({evaluation["step"]: clock() - start}),
+        )
+        whole = clock() - start
+    curves = learning_curves(run, run.task.groups)
+    found = ga.measure_grokking(curves["step"], curves["train"], curves["test"])
+    learned = [_first_learned(curves["step"], curves[split]) for split in ("train", "test")]
+    seconds = reached.get(learned[1], float("inf"))
+    met = found.kind == "delayed" and not found.collapses and seconds < _MOST_SECONDS
+    return [
+        f"seed {seed}",
+        *("never" if step is None else f"step {step:,}" for step in learned),
+        found.kind,
+        str(len(found.collapses)),
+        f"{curves['test'][-1]:.2%}",
+        show_seconds(seconds),
+        show_seconds(whole),
+        f"{_MOST_SECONDS} s, {'met' if met else 'MISSED'}",
+    ]
+
+
+def time_to_grok(setup: Setup) -> Iterator[list[str]]:
+    """Whole runs, with their evaluations and checkpoints on the clock."""
+    return (_grokking_row(setup, seed) for seed in range(5))

@@ -99,7 +99,8 @@ def shares(setup: Setup) -> Iterator[list[str]]:
             recipe = trainer.recipe
             rows = pack(trainer.next_steps(1)[0].batch, share=not recipe.dropout)
             squares = 39 if name == "fast" else 36  # post-norm reads its first qkv from tables
-            weights = len(rows.token) * squares * 64**2 + rows.scored * (9 * 64**2 + 64 * VOCABULARY)
+            last_layer = rows.scored * (9 * 64**2 + 64 * VOCABULARY)
+            weights = len(rows.token) * squares * 64**2 + last_layer
             muon = 4 * 5 * 2 * 30 * 64**3 if recipe.optimizer == "muon" else 0
             step = partial(trainer.train_block, 1)
             yield _share_row(f"addition, {name}, batch {batch}", step, 1, 6 * weights + muon, setup)
