@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# By default they spin, and take the cores from the other test process.
+IDLE_THREADS_SLEEP := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
 .PHONY: setup run test check-results benchmarks gpu-check
 
@@ -19,7 +21,7 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 --dist loadfile
 
 check-results: setup
 	$(BIN)/python -m pytest checks

@@ -283,7 +283,8 @@ def test_each_parameter_moves_at_its_groups_learning_rate():
 
 
 def test_the_learning_rate_warms_up_holds_and_decays():
-    rates = [FAST.lr_at(step, 1000) for step in (0, 24, 49, 400, 700, 999)]
+    recipe = replace(FAST, lr=0.02, warmup=50, decay_share=0.6)
+    rates = [recipe.lr_at(step, 1000) for step in (0, 24, 49, 400, 700, 999)]
     assert rates == pytest.approx([0.02 / 50, 0.01, 0.02, 0.02, 0.01, 0.02 / 600])
     assert PAPER.lr_at(0, 1000) == PAPER.lr_at(999, 1000) == 1e-4
 

@@ -197,7 +197,8 @@ def test_descent_learns_an_importance_that_no_channel_holds():
     space, found = sr.Piecewise(ranked(4), "content"), []
     for seed in range(3):
         x, y = sr.sample_data(draw_target(space, 7, seed), 5096, seed=1)
-        scores = fit_scores(task_for(space, 4096), SearchOptions(), x[:4096], y[:4096])
+        with limit_threads(1):
+            scores = fit_scores(task_for(space, 4096), SearchOptions(), x[:4096], y[:4096])
         top = space.importance_of(x[4096:]).argmax(axis=1)
         found.append(np.mean(scores(x[4096:]).argmax(axis=1) == top))
         assert found[-1] > np.mean(x[4096:, :, 1].argmax(axis=1) == top) + 0.1
