@@ -61,9 +61,11 @@ def _gradients(loss, model):
     return [loss.detach().double(), *torch.autograd.grad(loss, list(model.parameters()))]
 
 
-@pytest.mark.parametrize(("modulus", "heads", "threads"), [(41, 4, 2), (300, 1, 1)])
-def test_the_fast_step_equals_stock_layers(modulus, heads, threads):
-    plan = resolve(TINY | {"modulus": modulus, "heads": heads, "ffn": 24})
+@pytest.mark.parametrize(
+    ("modulus", "heads", "ffn", "threads"), [(41, 4, 24, 2), (300, 1, 24, 1), (53, 2, 64, 2)]
+)
+def test_the_fast_step_equals_stock_layers(modulus, heads, ffn, threads):
+    plan = resolve(TINY | {"modulus": modulus, "heads": heads, "ffn": ffn})
     model = new_model(plan)
     for parameter in model.parameters():
         parameter.data += (

@@ -15,7 +15,10 @@ import torch
 from numpy import float32, int32
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
+from grokadd.models.fused.products import add_gradients, multiply, tile_for
+from grokadd.models.fused.scratch import Scratch, ThreadScratch
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.sequences import Sequences
 from smoothrate._runkit.jit import kernel
@@ -26,43 +29,55 @@ Array32 = NDArray[float32]
 Indices = NDArray[int32]
 
 _OPERANDS = 2
-_CHUNK = 192  # problems whose activations stay in cache together
+_CHUNK = 960  # problems at a time; with fewer, the threads wait for each other's Python
 _TILE = 24  # second operands whose table rows do, too
 _PIECE = lanes(32)
 _ZERO = float32(0)
+_NEVER = -1e30  # the logit of a column that is no token
 
 
 class Tables(NamedTuple):
-    """A *row* is a token at an operand's position, and the columns are the ReLUs, the logits,
-    and zeros up to a multiple of the kernels' vectors.
+    """A *row* is a token at an operand's position. The *columns* are the ReLUs and then the
+    *outputs*: the logits, and spare ones up to a multiple of the kernels' vectors.
 
     Attention weights sum to 1, so scores and values are taken relative to those of "=" itself.
     """
 
     scores: Tensor  # (rows, heads)
-    values: Tensor  # (heads, rows, columns): what a head adds to the ReLUs' inputs and the logits
+    fetched: Tensor  # (heads, rows, head width): each head's own value
+    through: Tensor  # (heads, head width, columns): from it to the ReLUs' inputs and the logits
     base: Tensor  # (columns,): those inputs and logits if every head attends to "=" alone
-    readout: Tensor  # (ReLUs, vocabulary)
+    readout: Tensor  # (ReLUs, outputs)
+
+    def values(self, scratch: Scratch) -> Array32:
+        """(heads, rows, columns): what a head adds to the columns."""
+        heads, rows, _ = self.fetched.shape
+        values = scratch.take(heads * rows, len(self.base)).reshape(heads, rows, -1)
+        return torch.bmm(self.fetched, self.through, out=torch.from_numpy(values)).numpy()
 
 
 def _tables(model: Transformer, equals: int) -> Tables:
     config, weight = model.config, model.get_parameter
-    heads, embedding, head = config.heads, model.embedding.weight, model.head.weight
+    heads, embedding = config.heads, model.embedding.weight
     last = embedding[equals] + model.positions[_OPERANDS]
     rows = (embedding + (model.positions[:_OPERANDS, None] - last)).flatten(0, 1)
     to_query, to_key, to_value = weight("layers.0.qkv.weight").view(3, heads, -1, config.width)
     query = to_query @ last / config.head_width**0.5  # (heads, head width)
     scores = rows @ (query[:, :, None] * to_key).sum(dim=1).T
 
-    spare = head.new_zeros(-(config.ffn_width + len(head)) % len(_PIECE), config.width)
-    readers = torch.cat([weight("layers.0.up.weight"), head, spare])  # (columns, width)
-    through = weight("layers.0.out.weight").T @ readers.T
-    values = (rows @ to_value.mT) @ through.view(heads, config.head_width, -1)
-    biases = torch.cat(
-        [weight("layers.0.up.bias"), head @ weight("layers.0.down.bias"), spare[:, 0]]
+    spare = -(config.ffn_width + config.vocabulary) % len(_PIECE)
+    head = functional.pad(model.head.weight, (0, 0, 0, spare))
+    readers = torch.cat([weight("layers.0.up.weight"), head])  # (columns, width)
+    out = weight("layers.0.out.weight")
+    through = (out.T @ readers.T).view(heads, config.head_width, -1)
+    bypass = functional.pad(
+        model.head.weight @ weight("layers.0.down.bias"), (0, spare), value=_NEVER
     )
-    base = readers @ last + (to_value @ last).flatten() @ through + biases
-    return Tables(scores, values, base, weight("layers.0.down.weight").T @ head.T)
+    biases = torch.cat([weight("layers.0.up.bias"), bypass])
+    base = readers @ (last + out @ (to_value @ last).flatten()) + biases
+    return Tables(
+        scores, rows @ to_value.mT, through, base, weight("layers.0.down.weight").T @ head.T
+    )
 
 
 @kernel
@@ -152,6 +167,7 @@ class OneQueryEngine:
 
     def __init__(self, model: Transformer, team: ThreadTeam, general: Any) -> None:
         self.model, self.team, self.general = model, team, general
+        self._scratch = ThreadScratch()
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
         return steps
@@ -171,50 +187,63 @@ class OneQueryEngine:
     def _on_team(self, work: Callable[[], Any]) -> Any:
         return self.team.submit(work).result()  # its threads flush denormals
 
-    def _forward(self, tables: Tables, rows: Indices, hidden: Tensor) -> tuple[Array32, Tensor]:
-        """Attention weights and logits. The ReLUs are written to `hidden`."""
-        weights = np.empty((len(rows), len(tables.values), _OPERANDS), float32)
-        logits = hidden.new_empty(len(rows), tables.readout.shape[1])
-        read = (table.numpy() for table in (tables.scores, tables.values, tables.base))
-        _attend(rows, *read, weights, hidden.numpy(), logits.numpy())
-        return weights, logits.addmm_(hidden, tables.readout)
+    def _forward(
+        self, tables: Tables, values: Array32, rows: Indices, hidden: Array32
+    ) -> tuple[Array32, Array32]:
+        """Attention weights and outputs. The ReLUs are written to `hidden`."""
+        readout = tables.readout.numpy()
+        weights = np.empty((len(rows), len(values), _OPERANDS), float32)
+        logits = np.empty((len(rows), readout.shape[1]), float32)
+        _attend(rows, tables.scores.numpy(), values, tables.base.numpy(), weights, hidden, logits)
+        tile = tile_for(*readout.T.shape)
+        return weights, multiply(hidden, readout, logits, tile, addend=logits)
 
     def logits(self, sequences: Sequences) -> Array32:
         if (rows := self._rows(sequences)) is None:
             return self.general.logits(sequences)
         with torch.no_grad():
             tables = _tables(self.model, int(sequences.tokens[0, _OPERANDS]))
+        values = tables.values(Scratch())
 
         def chunk(start: int) -> Array32:
             part = rows[start : start + _CHUNK]
-            hidden = tables.readout.new_empty(len(part), len(tables.readout))
-            return self._forward(tables, part, hidden)[1].numpy()
+            hidden = np.empty((len(part), len(tables.readout)), float32)
+            return self._forward(tables, values, part, hidden)[1][:, : self.model.config.vocabulary]
 
         return np.concatenate(self.team.each(chunk, range(0, len(rows), _CHUNK)))
 
     def _loss_and_gradients(
         self, tables: Tables, rows: Indices, targets: Indices
     ) -> tuple[float, Tables]:
-        loss, d = 0.0, Tables(*map(torch.zeros_like, tables))
-        # Transposed, both products are faster; and fresh memory for each chunk would be slow.
-        readout = tables.readout.T.contiguous()
-        d_readout, buffers = (
-            torch.zeros_like(readout),
-            readout.new_empty(2, _CHUNK, readout.shape[1]),
+        """Each thread has its own values, the largest table, and takes their gradient onward."""
+        (scratch := self._scratch.own).reset()
+        values, readout = tables.values(scratch), tables.readout.T.contiguous().numpy()
+        d_values = scratch.take(1, values.size).reshape(values.shape)
+        d_values.fill(0)
+        d_scores, d_base = (
+            np.zeros(table.shape, float32) for table in (tables.scores, tables.base)
         )
-        values, sums = tables.values.numpy(), [x.numpy() for x in (d.scores, d.values, d.base)]
+        d_readout, unused = np.zeros_like(readout), np.zeros(len(readout), float32)
+        buffers = [scratch.take(_CHUNK, readout.shape[1]) for _ in range(2)]
+        loss, tile = 0.0, tile_for(*readout.shape)
         for start in range(0, len(rows), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            hidden, d_hidden = buffers[:, : len(rows[part])]
-            weights, logits = self._forward(tables, rows[part], hidden)
-            d_logits = logits.softmax(dim=1)
-            loss += _cross_entropy(logits.numpy(), d_logits.numpy(), targets[part])
-            d_readout.addmm_(d_logits.T, hidden)
-            torch.mm(d_logits, readout, out=d_hidden)
-            activations = (x.numpy() for x in (hidden, d_hidden, d_logits))
-            _attend_backward(rows[part], values, weights, *activations, *sums)
-        d.readout.copy_(d_readout.T)
-        return loss, d
+            part = rows[start : start + _CHUNK]
+            hidden, d_hidden = (buffer[: len(part)] for buffer in buffers)
+            weights, logits = self._forward(tables, values, part, hidden)
+            d_logits = torch.from_numpy(logits).softmax(dim=1).numpy()
+            loss += _cross_entropy(logits, d_logits, targets[start : start + _CHUNK])
+            add_gradients(d_logits, hidden, d_readout, unused, tile)
+            multiply(d_logits, readout, d_hidden, tile)
+            _attend_backward(
+                part, values, weights, hidden, d_hidden, d_logits, d_scores, d_values, d_base
+            )
+        return loss, Tables(
+            scores=torch.from_numpy(d_scores),
+            fetched=torch.from_numpy(d_values) @ tables.through.mT,
+            through=tables.fetched.mT @ torch.from_numpy(d_values),
+            base=torch.from_numpy(d_base),
+            readout=torch.from_numpy(d_readout).T,
+        )
 
     def summed_loss(self, batch: Sequences, seed: int, offset: int = 0) -> Tensor:
         if (rows := self._rows(batch)) is None:
