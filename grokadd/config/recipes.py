@@ -178,7 +178,14 @@ MODULAR = Recipe(
 # The same model and data. The plateau lasts as long as decay takes to shrink what was memorised, so
 # its length goes as 1/(lr · weight_decay). Tuned on validation accuracy, with seeds from 100 up.
 MODULAR_FAST = replace(
-    MODULAR, steps=1200, lr=0.004, weight_decay=1.5, decay_share=0.3, longest_interval=20
+    MODULAR,
+    steps=800,
+    lr=0.008,
+    weight_decay=2.0,
+    beta2=0.9,
+    warmup=30,
+    decay_share=0.3,
+    longest_interval=20,
 )
 
 RECIPES = {
