@@ -18,6 +18,7 @@ from smoothrate._runkit.simd import Length, element, load, prefetch, store, zero
 
 NOTHING, _NO_BIAS = np.empty((0, 0), float32), np.empty(0, float32)
 _LARGEST_MATRIX = 128 * 512  # entries; a larger one leaves the L2 cache
+_NARROWEST_TILE = 16
 _SUMMED_ROWS = 64  # of a weight's gradient at a time, so that they stay in the L1 cache
 
 
@@ -29,7 +30,8 @@ def tile_for(width: int, hidden: int) -> Length | None:
     """
     if width * max(hidden, 3 * width) > _LARGEST_MATRIX:
         return None
-    sizes = (64, 32, 16) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (16,)
+    wider = (64, 32) if torch.backends.cpu.get_cpu_capability() == "AVX512" else ()
+    sizes = (*wider, _NARROWEST_TILE)
     return next((Length(size) for size in sizes if width % size == hidden % size == 0), None)
 
 
@@ -121,9 +123,10 @@ def _tiled(
                     c0 = c1 = c2 = c3 = c4 = c5 = shift = zeros(out, tile)
                     for k in range(start, stop):
                         b, step = load(right, (matrix * depth + k) * columns + j, tile), k * along
-                        prefetch(left, left_ahead)
-                        prefetch(far, far_ahead)
-                        left_ahead, far_ahead = left_ahead + left_pace, far_ahead + far_pace
+                        if len(tile) > _NARROWEST_TILE:  # that one has no loads to spare
+                            prefetch(left, left_ahead)
+                            prefetch(far, far_ahead)
+                            left_ahead, far_ahead = left_ahead + left_pace, far_ahead + far_pace
                         c0 = c0 + b * element(left, a0 + step)
                         c1 = c1 + b * element(left, a1 + step)
                         c2 = c2 + b * element(left, a2 + step)
