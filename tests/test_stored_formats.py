@@ -103,3 +103,27 @@ def test_a_study_and_an_approximation_open(stored):
     )
     after = json.loads((folder / "result.json").read_text())["networks"]["constructed"]
     assert after["exponent"] == pytest.approx(before["exponent"])
+
+
+GRID = ["recipe=modular", "modulus=7", "width=8", "ffn=8", "steps=4", "eval-every=2"]
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(
+    ("name", "flags", "runs"),
+    [
+        ("records-only", ["tokens", "--budgets", 4, 8, "--rates", "64x4=0.004"], 4),
+        ("grid", ["sweep", "--vary", *GRID, "lr=0.01,0.02"], 2),
+    ],
+)
+def test_a_study_of_records_and_a_grid_report_again_without_training(
+    name, flags, runs, tmp_path, caplog
+):
+    folder = shutil.copytree(FIXTURES / "studies" / name, tmp_path / name)
+    before = json.loads((folder / "result.json").read_text())["runs"]
+    (folder / "result.json").unlink()
+    assert call("grokadd.study", *flags, "--repeats", 1, "--out", folder) == 0
+    assert f"reusing {runs} of {runs} runs" in caplog.text
+    after = json.loads((folder / "result.json").read_text())["runs"]
+    for old, new in zip(before, after, strict=True):
+        assert {key: new[key] for key in old} == pytest.approx(old)
