@@ -11,6 +11,7 @@ import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.baselines.rivals import DilatedCNN
+from smoothrate.estimators.baselines.state_space import GatedConvolution
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.estimators.task import Task, windows
 from smoothrate.functions.floor import risk_floor, term_variances
@@ -153,3 +154,20 @@ def test_cnn_sees_exactly_its_window(radius):
         x = torch.rand(1, 2 * radius + 2, 2, requires_grad=True)
     model(x)[0, 0].backward()
     assert x.grad[0].any(dim=1).tolist() == [True] * (2 * radius + 1) + [False]
+
+
+@torch.no_grad()
+def test_a_gated_convolution_is_a_recurrence_in_each_direction():
+    with seeded(0):
+        block, x = GatedConvolution(window=6, width=3, states=2).double(), torch.randn(4, 6, 3)
+    x, mixed = x.double(), torch.zeros(4, 6, 3, dtype=torch.float64)
+    for side, places in enumerate((range(6), range(5, -1, -1))):
+        pole = torch.complex(-block.log_decay.exp(), block.frequency)[side, ..., 0].exp()
+        readout = torch.complex(block.cosine, -block.sine)[side, ..., 0]
+        readout, state = readout / sum(pole.abs() ** lag for lag in range(6)), 0
+        for place in places:
+            token = block.value(x[:, place])[..., None]
+            state = pole * state + token
+            mixed[:, place] += (readout * (state - side * token)).real.sum(2)
+    expected = x + block.gate(x) * mixed
+    torch.testing.assert_close(block(x, slice(None)), expected + block.feed(expected))

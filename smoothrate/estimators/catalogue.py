@@ -12,6 +12,7 @@ from smoothrate.estimators.baselines.options import (
     PlainOptions,
     RidgeOptions,
     SplineOptions,
+    StateSpaceOptions,
     StockOptions,
 )
 from smoothrate.estimators.options import Options
@@ -34,14 +35,16 @@ _TOLD_NOISE = "σ"  # the loop's number of steps follows it
 
 BUILT_IN = {
     "transformer-trained": Entry(
-        "trained.estimator:TrainedTransformer",
+        "trained.ranked:transformer",
         TrainedOptions,
         "nothing",
         costly=True,
         prefers_cpu=True,
     ),
     "transformer-stock": Entry("baselines.stock:stock", StockOptions, "nothing", costly=True),
-    "splines": Entry("baselines.splines:Splines", SplineOptions, "nothing", prefers_cpu=True),
+    "splines": Entry(
+        "baselines.sorted_splines:splines", SplineOptions, "nothing", prefers_cpu=True
+    ),
     "transformer": Entry(
         "searched.ranking:transformer",
         SearchOptions,
@@ -56,6 +59,7 @@ BUILT_IN = {
     "mlp": Entry("baselines.rivals:mlp", NetworkOptions, _TOLD_NOISE),
     "cnn": Entry("baselines.rivals:cnn", NetworkOptions, _TOLD_NOISE),
     "maxpool": Entry("baselines.rivals:maxpool", NetworkOptions, _TOLD_NOISE),
+    "ssm": Entry("baselines.state_space:ssm", StateSpaceOptions, "nothing", costly=True),
     "knn": Entry("baselines.neighbours:NearestNeighbours", NeighbourOptions, "nothing"),
 }
 

@@ -211,7 +211,7 @@ def resolve(
         stored = earlier.to_config()
         kept = ("truncation", "test_points", "estimators", "costly_repeats")
         values = {name: stored[name] for name in kept if stored.get(name) is not None} | values
-    elif values.get("piecewise"):  # the trained transformer attends by offset alone
+    elif values.get("piecewise"):  # the trained transformer costs five times as much there
         values.setdefault("estimators", ("transformer", "ridge"))
     constants = take_constants(values, earlier.constants if earlier else None)
     test_points = values.pop("test_points", _TEST_POINTS)

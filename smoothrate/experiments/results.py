@@ -165,7 +165,11 @@ class Curves(Mapping[str, Curve]):
     def _told(self, name: str) -> str:
         records = self.records_of(name)
         built_in = built_in_of(records[0]) if records else name
-        return BUILT_IN[built_in].told if built_in in BUILT_IN else ""
+        if built_in not in BUILT_IN:
+            return ""
+        changes = records[0].get("changes", {}) if records else {}
+        follows_noise = (self.plan.constants.of(built_in) | changes).get("steps_follow_noise")
+        return {None: BUILT_IN[built_in].told, True: "σ", False: "nothing"}[follows_noise]
 
     def _curve(self, name: str) -> Curve:
         risks, records, theory = self.risks(name), self.records_of(name), self.theory_exponent

@@ -39,10 +39,10 @@ class Settings:
     repeats: int = 60
     """Targets; each is fitted at every size."""
     costly_repeats: int | None = None
-    """Fewer repeats for transformer-trained and -stock; ridge's others then steady the exponent."""
+    """Fewer repeats for transformer-trained, -stock and ssm; ridge's others steady the exponent."""
     estimators: tuple[str, ...] = ("transformer-trained", "transformer", "ridge")
     """transformer-trained, transformer-stock, transformer, transformer-plain, splines, ridge, mlp,
-    cnn, maxpool, knn, or module:factory. A stored sweep keeps its own unless you list others."""
+    cnn, maxpool, ssm, knn, or module:factory. A stored sweep keeps its own unless you list some."""
     truncation: float | None = None
     """Keep the blocks with γ below this; by default enough for the largest size."""
     max_weight: float | None = None

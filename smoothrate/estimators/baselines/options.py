@@ -32,6 +32,14 @@ class StockOptions(LoopOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StateSpaceOptions(LoopOptions):
+    steps_follow_noise: bool = False
+    blocks: int = 2
+    width: int = 16
+    states: int = 4  # damped oscillations in a channel's filter, in each direction
+
+
+@dataclass(frozen=True, kw_only=True)
 class RidgeOptions(Options):
     # A term with under this fraction of σ²/m as its variance would gain under that of its own risk.
     negligible: float = 0.01
@@ -54,6 +62,7 @@ class SplineOptions(Options):
     max_coordinates: int = 8
     paired_coordinates: int = 4
     iterations: int = 15
+    ranks: int = 5  # on piecewise targets, the leading tokens that are kept after sorting
 
     def __post_init__(self) -> None:
         super().__post_init__()

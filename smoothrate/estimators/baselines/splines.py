@@ -84,7 +84,7 @@ def _fit_terms(terms: list[_Term], z: Floats, y: Floats, iterations: int) -> Flo
     return root @ weights
 
 
-def _chi_squares(z: Floats, residual: Floats) -> Floats:
+def chi_squares(z: Floats, residual: Floats) -> Floats:
     """For each coordinate, how much of the residual its bins' means explain, in units of noise."""
     scores = []
     for column in z.T:
@@ -114,7 +114,7 @@ class Splines:
         count, chosen, residual = z.shape[1], list[int](), y
         are_few = count <= self.options.paired_coordinates
         while len(chosen) < min(count, self.options.max_coordinates):
-            scores = _chi_squares(z, residual)
+            scores = chi_squares(z, residual)
             scores[chosen] = -1
             if chosen and not are_few and scores.max() < _BINS + 3 * math.log(count):
                 break

@@ -27,30 +27,9 @@ from smoothrate.estimators.searched.transformer import (
 )
 from smoothrate.estimators.task import Task
 from smoothrate.functions.spaces import Floats
-from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer
+from smoothrate.networks.transformer import POSITION_SIZE, Block, RankingTransformer, Transformer
 
 _SHARPNESS = 1e8
-
-
-class RankingTransformer(Transformer):
-    """A member of the class whose later blocks read nothing that their attention writes.
-
-    So an output needs its own window only, and only the centre token's stream has to be updated.
-    `Transformer.forward` gives the same outputs, whatever tokens surround that window.
-    """
-
-    def trace(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        first, *later = self.typed_blocks()
-        windows = first(self.encode(x)).unfold(1, 2 * later[0].radius + 1, 1).mT
-        centre, attention = windows[:, :, later[0].radius], []
-        for block in later:
-            weights = (windows @ (centre @ block.query[0].T @ block.key[0])[..., None]).softmax(2)
-            centre = block.feed(centre + (weights.mT @ windows)[:, :, 0] @ block.value[0].T)
-            attention.append(weights[..., 0])
-        return centre[..., 0].clamp(-self.clip, self.clip), torch.stack(attention)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.trace(x)[0]
 
 
 class RankedTransformer:

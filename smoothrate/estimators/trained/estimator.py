@@ -35,6 +35,12 @@ class Progress(TypedDict):
     loss: float  # the mean squared error on the batches since the row before
 
 
+def standardising(x: Floats) -> tuple[Floats, Floats]:
+    """Each channel's mean and standard deviation; 1 in place of that of a constant channel."""
+    centre, spread = x.mean(axis=(0, 1)), x.std(axis=(0, 1))
+    return centre, np.where(spread <= 1e-12 * np.abs(centre), 1, spread)
+
+
 class TrainedTransformer:
     """`eager` takes gradients by autograd on the CPU too, as a reference for the kernels."""
 
@@ -50,8 +56,7 @@ class TrainedTransformer:
         self.start = random_weights(sizes, options, self._rng)  # second layer in the eigenbasis
 
     def fit(self, x: Floats, y: Floats) -> None:
-        centre, spread = x.mean(axis=(0, 1)), x.std(axis=(0, 1))
-        spread[spread <= 1e-12 * np.abs(centre)] = 1
+        centre, spread = standardising(x)
         mean, self._scale = float(y.mean()), float(y.std()) or 1.0
         gradient = self._gradient_on((x - centre) / spread, (y - mean) / self._scale)
         start = self.start.of_heads(list(range(self.start.sizes.heads)))

@@ -72,6 +72,27 @@ class TrainedOptions(Options):
     kept_heads: int = 4  # at most this many outlast a round, except the last
     idle_below: float = 2.0  # times log(coordinates): the saliency that a head needs to stay
     saliency_rows: float = 16384
+    # On piecewise targets, the blocks that order a window, and their start.
+    ranks: int = 4  # blocks that each fetch a token
+    score_units: int = 24  # ReLUs on each channel of a token and of its neighbours
+    neighbour_margin: float = 8.0  # by which a head's own neighbour outscores the others
+    avoidance: float = 6.0  # the score that a place loses, for each unit of weight that it had
+    taken_above: float = 0.2  # less weight than this costs a place nothing
+    # Their training.
+    starts: int = 3  # pairs of random starts
+    opening_steps: int = 50  # that each of them takes
+    opening_batch: int = 128
+    score_steps: float = 500
+    score_batch: float = 160
+    score_lr: float = 0.14
+    slow_rate: float = 0.01  # of all weights but those that sum the ReLUs and the channels
+    first_sharpness: float = 1.0  # the factor on the keys grows from this
+    last_sharpness: float = 6.0
+    hard_sharpness: float = 1000.0  # and is this once they are frozen
+    score_penalty: float = 25.0  # at 4,096 observations
+    score_penalty_growth: float = 0.6  # soft attention biases a score, however large the sample
+    score_spectrum_power: float = 1.5  # as `spectrum_power`; a wiggle in a score swaps two tokens
+    value_penalty: float = 2.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -78,15 +78,20 @@ def draw_attention(
     weights.values[head] = direction / np.linalg.norm(direction * weights.embedding)
 
 
+def draw_units(count: int, options: TrainedOptions, rng: np.random.Generator) -> Floats:
+    """(2, count): the gains and biases of ReLUs on one standardised number."""
+    gain = rng.choice([-1, 1], count)
+    turning_points = options.initial_reach * _stratified(rng, (count,), margin=0.1)
+    return np.array([gain, -gain * turning_points])
+
+
 def random_weights(sizes: Sizes, options: TrainedOptions, rng: np.random.Generator) -> Weights:
     """They depend on the sizes and the seed, and on no data."""
     weights, (heads, _, _, units, width, bundle) = zero_weights(sizes), sizes
     weights.embedding[:] = 1
     for head in range(heads):
         draw_attention(weights, head, options, rng)
-        weights.gain[head] = rng.choice([-1, 1], units)
-        turning_points = options.initial_reach * _stratified(rng, (units,), margin=0.1)
-        weights.bias[head] = -weights.gain[head] * turning_points
+        weights.gain[head], weights.bias[head] = draw_units(units, options, rng)
     scale = options.initial_mixing / math.sqrt(heads)
     weights.mixing[:] = scale * rng.standard_normal(weights.mixing.shape)
     weights.shift[:] = options.initial_spread * _stratified(rng, (bundle, width))
