@@ -21,6 +21,7 @@ from smoothrate.functions.floor import risk_floor
 from smoothrate.functions.names import IMPORTANCES
 from smoothrate.functions.targets import draw_target
 from smoothrate.networks.transformer import Transformer
+from smoothrate.reports.piecewise import attention_by_rank
 from smoothrate.studies.presets import PRESETS
 
 TOKENWISE = ("level", "content")
@@ -241,16 +242,30 @@ def test_a_piecewise_sweep_from_python_equals_the_commands(tmp_path):
 
 @pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_the_preset_compares_rivals_and_shows_the_heads(tmp_path, monkeypatch, capsys):
-    small = {"sizes": (256, 512, 1024), "repeats": 1, "rule": {"loop_steps": 1, "score_steps": 1}}
-    parts = {name: PRESETS["piecewise"].parts[name] | small for name in ("window-65", "mlp-65")}
+    brief = {"starts": 1, "opening_steps": 2, "score_steps": 2, "steps": 20}
+    small = {"sizes": (256, 512, 1024), "repeats": 1, "rule": {"score_steps": 1}}
+    search = PRESETS["piecewise"].parts["rivals-content-17"]["options"]["mlp"] | {"steps": 2}
+    changes = {
+        "level-17": {"options": {"transformer-trained": brief}},
+        "rivals-level-17": {"estimators": ("mlp",), "options": {"mlp": search}},
+    }
+    parts = {name: PRESETS["piecewise"].parts[name] | small | new for name, new in changes.items()}
     monkeypatch.setitem(PRESETS, "piecewise", replace(PRESETS["piecewise"], parts=parts))
     flags = ["--preset", "piecewise", "--out", tmp_path, "--workers", 1]
     assert call("smoothrate.rate_experiment", *flags) == 0
-    ours = strict_json(tmp_path / "window-65/fits/transformer/n1024-r0.json")
-    theirs = strict_json(tmp_path / "mlp-65/fits/mlp/n1024-r0.json")
-    assert f"| {theirs['risk'] / ours['risk']:.1f} " in capsys.readouterr().out
-    assert ours["attention"][0][0] > 0.95
+    ours, rivals = (sr.load_result(tmp_path / name) for name in parts)
+    ratio = rivals.risks("mlp")[0, -1] / ours.risks("transformer-trained")[0, -1]
+    assert f"| transformer-trained | {ratio:.1f} " in capsys.readouterr().out
+    assert rivals["mlp"].told == "nothing"  # its steps do not follow σ here
+    searched, trained = (
+        attention_by_rank(ours, name, 1024) for name in ("transformer", "transformer-trained")
+    )
+    assert searched[0][0] > 0.95 > trained[0][0]  # each estimator's own heads, and not their mean
     assert all((tmp_path / f"{name}.pdf").exists() for name in ("piecewise", "attention"))
-    parts["mlp-65"]["rule"] = {"loop_steps": 2}  # as if a release had retuned the preset
+
+    parts["rivals-level-17"]["options"] = {"mlp": {"steps": 3}}  # as if a release had retuned it
     assert call("smoothrate.rate_experiment", *flags) == 0
-    assert strict_json(tmp_path / "mlp-65/config.json")["rule"]["loop_steps"] == 1
+    assert strict_json(tmp_path / "rivals-level-17/config.json")["options"]["mlp"]["steps"] == 2
+    parts["renamed"] = parts.pop("level-17")  # or had replaced its parts
+    assert call("smoothrate.rate_experiment", *flags) == 0
+    assert list(strict_json(tmp_path / "result.json")["parts"]) == list(changes)

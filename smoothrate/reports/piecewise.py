@@ -4,21 +4,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from smoothrate._runkit.presentation import curve_style, new_figure, table
+from smoothrate._runkit.presentation import curve_style, literal, new_figure, table
 from smoothrate.experiments.results import Curves
 from smoothrate.functions.spaces import Floats
 from smoothrate.reports.comparison import Extras, Parts
-from smoothrate.reports.figures import draw_curve, draw_risks, named
+from smoothrate.reports.figures import draw_curve, named
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SHOWN_HEADS, _SHOWN_RANKS = 4, 8
+_SHOWN_HEADS, _SHOWN_RANKS, _COLUMNS = 4, 8, 3
 
 
-def attention_by_rank(result: Curves, n: int) -> list[Floats]:
+def attention_by_rank(result: Curves, name: str, n: int) -> list[Floats]:
     """For each head, its weight on ranks 1, 2, …: the mean over the fits that have that head."""
-    fits = [r["attention"] for r in result.records.values() if r["n"] == n and "attention" in r]
+    fits = [r["attention"] for r in result.records_of(name) if r["n"] == n and "attention" in r]
     heads = range(min(_SHOWN_HEADS, max(map(len, fits), default=0)))
     return [np.mean([fit[head] for fit in fits if len(fit) > head], axis=0) for head in heads]
 
@@ -27,73 +28,105 @@ def _title(result: Curves) -> str:
     return f"{result.plan.space.a.shape[1]} tokens, {result.plan.settings.importance} importance"
 
 
-def attention_figure(results: list[Curves]) -> "Figure | None":
-    results = [result for result in results if attention_by_rank(result, result.sizes[-1])]
-    if not results:
+def _grid(count: int, columns: int, height: float) -> tuple["Figure", list["Axes"]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = new_figure(3 + 3 * columns, height * rows)
+    panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
+    for spare in panels[count:]:
+        spare.remove()
+    return figure, panels[:count]
+
+
+def _attending(result: Curves) -> list[str]:
+    return [name for name in result if attention_by_rank(result, name, result.sizes[-1])]
+
+
+def _attention_panels(shown: list[tuple[Curves, str, int]], columns: int) -> "Figure | None":
+    """A panel for each sweep, estimator and size."""
+    if not shown:
         return None
-    figure = new_figure(1.5 + 2.7 * len(results), 5)
-    panels = figure.subplots(2, len(results), sharey=True, squeeze=False)
-    for column, result in zip(panels.T, results, strict=True):
-        for axes, n in zip(column, result.sizes[[0, -1]], strict=True):
-            for head, weights in enumerate(attention_by_rank(result, n)):
-                ranks = np.arange(1, min(len(weights), _SHOWN_RANKS) + 1)
-                axes.plot(ranks, weights[ranks - 1], label=f"head {head + 1}", **curve_style(head))
-                axes.set_xticks(ranks)
-            axes.set_title(f"{_title(result)}\nn = {n:,}", fontsize=10)
-            axes.grid(alpha=0.25)
-        column[1].set(xlabel="true importance rank")
-    for axes in panels[:, 0]:
-        axes.set(ylabel="mean attention weight", ylim=(-0.03, 1.03))
-    figure.legend(
-        *panels[1, 0].get_legend_handles_labels(), loc="outside right center", frameon=False
-    )
+    figure, panels = _grid(len(shown), columns, 2.7)
+    for axes, (result, name, n) in zip(panels, shown, strict=True):
+        for head, weights in enumerate(attention_by_rank(result, name, n)):
+            ranks = np.arange(1, min(len(weights), _SHOWN_RANKS) + 1)
+            axes.plot(ranks, weights[ranks - 1], label=f"head {head + 1}", **curve_style(head))
+            axes.set_xticks(ranks)
+        axes.set_title(f"{_title(result)}\n{literal(name)}, n = {n:,}", fontsize=10)
+        axes.set(xlabel="true importance rank", ylim=(-0.03, 1.03))
+        axes.grid(alpha=0.25)
+    for axes in panels[::columns]:
+        axes.set(ylabel="mean attention weight")
+    fullest = max(panels, key=lambda axes: len(axes.lines))
+    figure.legend(*fullest.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
 
 
+def attention_figure(result: Curves) -> "Figure | None":
+    """Each estimator that attends, at the smallest and the largest size."""
+    shown = [(result, name, n) for name in _attending(result) for n in result.sizes[[0, -1]]]
+    return _attention_panels(shown, 2)
+
+
+def _our_transformer(result: Curves) -> str | None:
+    return next((name for name in ("transformer-trained", "transformer") if name in result), None)
+
+
 def _rivals(parts: Parts) -> dict[str, list[Curves]]:
-    """Each sweep of the transformer, with the sweeps that put rivals to the same draws."""
-    others = [result for result in parts.values() if "transformer" not in result]
+    """Each sweep of our transformers, with the sweeps that put rivals to the same draws."""
+    others = [result for result in parts.values() if not _our_transformer(result)]
     return {
         name: [other for other in others if other.plan.draws() == result.plan.draws()]
         for name, result in parts.items()
-        if "transformer" in result or len(others) == len(parts)
+        if _our_transformer(result) or len(others) == len(parts)
     }
 
 
 def _risk_figure(parts: Parts) -> "Figure":
     rivals = _rivals(parts)
-    rows = -(-len(rivals) // 2)
-    figure = new_figure(13, 3.4 * rows)
-    panels = figure.subplots(rows, 2, sharey=True).flat
-    for axes, (name, sweeps) in zip(panels, rivals.items(), strict=False):
-        draw_risks(parts[name], axes, legend=False)
-        curves = [pair for sweep in sweeps if sweep is not parts[name] for pair in sweep.items()]
-        for index, (rival, curve) in enumerate(curves, len(parts[name])):
-            draw_curve(axes, named(rival, curve), curve, index)
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-        axes.legend(title="exponent", fontsize=8, **beside)
-        axes.set_title(_title(parts[name]))
+    names = list(dict.fromkeys(name for result in parts.values() for name in result))
+    figure, panels = _grid(len(rivals), _COLUMNS, 3.2)
+    handles = {}
+    for axes, (part, others) in zip(panels, rivals.items(), strict=True):
+        for sweep in (parts[part], *(other for other in others if other is not parts[part])):
+            for name, curve in sweep.items():
+                draw_curve(axes, name, curve, names.index(name), sweep.floors)
+                handles[named(name, curve)] = axes.get_legend_handles_labels()[0][-1]
+        axes.axhline(1, color="black", linestyle=":")
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_title(_title(parts[part]), fontsize=10)
+    for axes in panels[::_COLUMNS]:
+        axes.set(ylabel="risk ÷ floor")
+    figure.legend(handles.values(), handles, loc="outside right center", frameon=False)
     return figure
 
 
 def _rival_table(parts: Parts) -> str:
-    """Risk at the largest n over the transformer's, on the targets that both have fitted."""
+    """Risk at the largest n over our transformer's, on the targets that both have fitted."""
     rows = []
-    for name, sweeps in _rivals(parts).items():
-        for sweep in sweeps if "transformer" in parts[name] else ():
-            for rival in sweep:
-                theirs, ours = sweep.risks(rival)[:, -1], parts[name].risks("transformer")[:, -1]
-                pairs = np.array([*zip(theirs, ours, strict=False)])
-                if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
-                    each, mean = np.divide(*pairs.T), np.divide(*pairs.mean(axis=0))
-                    spread = f"{each.min():.1f} to {each.max():.1f}"
-                    rows.append([name, rival, len(pairs), f"{mean:.1f}", spread])
-    header = ["sweep", "rival", "targets", "risk ÷ the transformer's, largest n", "by target"]
+    for part, sweeps in _rivals(parts).items():
+        if (ours := _our_transformer(parts[part])) is None:
+            continue
+        for sweep, rival in ((other, name) for other in sweeps for name in other):
+            risks = sweep.risks(rival)[:, -1], parts[part].risks(ours)[:, -1]
+            pairs = np.array([*zip(*risks, strict=False)])
+            if len(pairs := pairs[np.isfinite(pairs).all(axis=1)]):
+                each, mean = np.divide(*pairs.T), np.divide(*pairs.mean(axis=0))
+                spread = f"{each.min():.1f} to {each.max():.1f}"
+                wins = f"{np.sum(each < 1)} of {len(each)}"
+                rows.append([part, rival, ours, f"{mean:.1f}", spread, wins])
+    header = ["sweep", "rival", "against", "ratio of risks, largest n", "by target", "rival wins"]
     return table(header, rows) if rows else ""
 
 
 def piecewise_extras(parts: Parts) -> Extras:
     figures = {"piecewise": _risk_figure(parts)}
-    if attention := attention_figure(list(parts.values())):
+    shown = [
+        (result, name, result.sizes[-1])
+        for result in parts.values()
+        for name in _attending(result)[:1]
+    ]
+    if attention := _attention_panels(shown, _COLUMNS):
         figures["attention"] = attention
     return Extras(figures, [_rival_table(parts)])

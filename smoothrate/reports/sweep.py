@@ -115,7 +115,7 @@ def _diagnostics(result: Curves) -> list[str]:
 
 def _attention_sections(folder: Path, result: Curves) -> list[str]:
     sections = []
-    if by_rank := attention_figure([result]):
+    if by_rank := attention_figure(result):
         save_figure(by_rank, folder / "attention")
         sections += ["## What the heads found", "![attention against rank](attention.png)"]
     traced = [record for record in result.records.values() if "attention_history" in record]

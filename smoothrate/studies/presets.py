@@ -20,6 +20,16 @@ class Preset:
 
 
 _FIVE_SIZES = (256, 1024, 4096, 16384, 65536)
+# Each rival network takes these steps, and chooses among these rates and decays on its own sample.
+_RIVALS_SEARCH: Values = {
+    "lr": (0.004, 0.016),
+    "weight_decay": (0.03, 0.3),
+    "trial_fraction": 0.2,
+    "base_steps": 1600,
+    "growth": 0.5,
+    "steps_follow_noise": False,
+    "batch": 128,
+}
 
 
 def _smoothness() -> Preset:
@@ -74,22 +84,36 @@ def _dimension() -> Preset:
 
 
 def _piecewise() -> Preset:
-    """Ranks 1 and 2 carry most of the target. Each rival has its own tuned constants."""
+    """Ranks 1 and 2 carry most of the target. Rivals get the draws of the sweeps at 17 tokens."""
     sizes = (512, 2048, 8192, 32768)
     common = {"piecewise": True, "a": (1.0, 1.5), "sizes": sizes, "tolerance": 0.08}
-    windows = {f"window-{2 * v + 1}": {"radius": v, "repeats": 20} for v in (2, 8, 32)}
-    drawn = {"drawn-17": {"radius": 8, "importance": "smooth", "repeats": 8}}
-    tuned = {
-        "mlp": {"loop_width": 128, "loop_decay": 3.0},
-        "cnn": {"loop_width": 32, "loop_batch": 128},
-        "maxpool": {"loop_width": 32},
+    cells: dict[str, Values] = {
+        f"{importance}-{2 * radius + 1}": {
+            "importance": importance,
+            "radius": radius,
+            "estimators": ("transformer-trained", "transformer", "ridge"),
+            "repeats": 40,
+            "costly_repeats": 10,
+        }
+        for importance in ("level", "content", "neighbours")
+        for radius in (2, 8, 32)
     }
-    rivals = {
-        f"{name}-65": {"radius": 32, "repeats": 3, "estimators": (name,), "rule": rule}
-        for name, rule in tuned.items()
+    cells["content-17"]["costly_repeats"] = 40
+    networks = ("transformer-stock", "ssm", "mlp", "cnn", "maxpool")
+    options: Values = dict.fromkeys(networks, _RIVALS_SEARCH)
+    options |= dict.fromkeys(("cnn", "maxpool"), _RIVALS_SEARCH | {"width": 32})
+    rivals: dict[str, Values] = {
+        f"rivals-{importance}-17": {
+            "importance": importance,
+            "radius": 8,
+            "repeats": 10,
+            "estimators": ("splines",),
+        }
+        for importance in ("level", "content", "neighbours")
     }
+    rivals["rivals-content-17"] |= {"estimators": ("splines", *networks), "options": options}
     return Preset(
-        parts={name: common | part for name, part in (windows | drawn | rivals).items()},
+        parts={name: common | part for name, part in (cells | rivals).items()},
         fixed=("radius", "importance"),
         question=(
             "Does attention keep the rate when the tokens that matter move with the input? No "

@@ -132,7 +132,12 @@ def _stored_parts(path: Path, config: Values) -> dict[str, Values]:
 
 
 def _preset_parts(folder: Path, preset: str) -> dict[str, Values]:
-    """A release may retune a preset or add estimators. A part that has begun keeps its own."""
+    """A release may retune a preset, or replace its parts. What has begun keeps its own."""
+    stored = stored_config(folder, KIND) or {}
+    if stored.get("preset") == preset:
+        begun = _stored_parts(folder / CONFIG, stored)
+        if not begun.keys() <= PRESETS[preset].parts.keys():
+            return begun
     return {
         name: {key: value for key, value in values.items() if key not in _KEPT_BY_A_PART}
         if (folder / name / CONFIG).exists()
