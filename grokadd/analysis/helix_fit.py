@@ -21,6 +21,7 @@ from grokadd.analysis.spectra import (
     waves,
 )
 from grokadd.readers.limits import MAX_COLUMNS, MAX_ROWS, check_shape  # noqa: F401
+from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
 
 MAX_PERIODS = 2500
@@ -63,14 +64,7 @@ def _centred(matrix: ArrayLike) -> Floats:
         check_shape(tuple(matrix.shape))
     if hasattr(matrix, "detach"):  # a torch tensor
         matrix = matrix.detach().cpu().double().numpy()
-    try:
-        if np.iscomplexobj(matrix):
-            raise TypeError
-        rows = np.asarray(matrix, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError):
-        raise InputError(
-            "the matrix is not a rectangular array of real numbers; give one"
-        ) from None
+    rows = real_array("the matrix", matrix)
     check_shape(rows.shape)
     if not np.isfinite(rows).all():
         raise InputError("the matrix holds NaN or infinity; give finite numbers")

@@ -1,11 +1,14 @@
 """What `--dry-run` prints: the resolved settings, the jobs, and their time and memory."""
 
 import json
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from smoothrate._runkit.presentation import duration
+
+_LINE = 300  # characters; a study may list hundreds of runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +29,7 @@ def describe(forecasts: Iterable[Forecast], workers: int = 1, overhead: float = 
     for forecast in forecasts:
         if forecast.title:
             lines.append(forecast.title)
-        lines += [json.dumps(forecast.config), f"jobs: {forecast.jobs}"]
+        lines += [json.dumps(forecast.config), f"jobs: {textwrap.shorten(forecast.jobs, _LINE)}"]
         lines += [f"note: {note}" for note in forecast.notes]
         seconds += forecast.seconds
         memory = max(memory, forecast.memory)

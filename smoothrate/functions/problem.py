@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
 from smoothrate.functions.spaces import MAX_CHANNELS, MAX_RADIUS, Floats
 
@@ -86,12 +87,7 @@ class UsersProblem(RateProblem):
 
 
 def _numbers(name: str, values: object) -> Floats:
-    try:
-        if np.iscomplexobj(values):  # type: ignore[arg-type]
-            raise TypeError
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{name} is not a rectangular array of real numbers; give one") from None
+    array = real_array(name, values)
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity; give finite numbers")
     return array

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
 
 Floats = NDArray[np.float64]
@@ -45,10 +46,7 @@ def offset_ranks(radius: int) -> Integers:
 
 
 def _smoothness_array(a: ArrayLike) -> Floats:
-    try:
-        array = np.array(a, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError):
-        raise InputError("a is not a rectangular array of numbers; give one") from None
+    array = real_array("a", a).copy()
     if array.size == 0:
         raise InputError("a is empty; give at least one smoothness")
     if not (valid := np.isfinite(array) & (array > 0)).all():

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import least_squares
 from scipy.special import stdtrit
 
+from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_real
 from smoothrate.functions.spaces import Floats
 
@@ -105,10 +106,7 @@ class _Sample:
 
 
 def _numbers(name: str, values: ArrayLike) -> Floats:
-    try:
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{name} is not a rectangular array of numbers; give one") from None
+    array = real_array(name, values)
     if not (valid := np.isfinite(array) & (array > 0)).all():
         raise InputError(f"{name} holds {array[~valid].flat[0]:g}; give finite numbers above 0")
     return array
