@@ -6,6 +6,7 @@ import pytest
 from support import call, strict_json
 
 import grokadd as ga
+from grokadd.studies.sweep_report import panel_columns
 
 TINY = ["width=8", "layers=1", "steps=6", "eval-every=2"]
 
@@ -48,3 +49,10 @@ def test_a_users_task_and_model_sweep_and_are_asked_for_again(tmp_path, capsys):
     assert len(strict_json(tmp_path / "result.json")["runs"]) == 2
     assert sweep(tmp_path, "lr=0.01,0.02") == 2
     assert "give it again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("points", "values", "columns"), [(1, 1, 1), (6, 3, 3), (8, 2, 4), (18, 3, 6), (10, 10, 4)]
+)
+def test_a_column_of_the_figure_keeps_to_one_value(points, values, columns):
+    assert panel_columns(points, values) == columns

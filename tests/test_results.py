@@ -14,7 +14,8 @@ from support import FIXTURES, design_matrix, strict_json
 from toy_estimators import Mean
 
 import smoothrate as sr
-from smoothrate._runkit.presentation import new_figure
+from smoothrate._runkit.presentation import curve_style, new_figure
+from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.functions.floor import term_variances
 from smoothrate.functions.space_problem import SpaceProblem
 from smoothrate.rates.paired import compare_risks, paired_exponent
@@ -209,3 +210,7 @@ def test_other_input_laws(law, mean, correlation):
     last = result["ridge"].points[-1]
     assert last["risk"] == pytest.approx(sr.risk_floor(1, 4096, 1), rel=0.3)
     assert (last["floor"] is None) == (law == "markov")
+
+
+def test_every_built_in_can_share_a_figure_in_a_colour_of_its_own():
+    assert len({curve_style(index)["color"] for index in range(len(BUILT_IN))}) == len(BUILT_IN)

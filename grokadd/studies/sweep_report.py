@@ -104,8 +104,13 @@ def _difference(grid: Grid, seeds: Seeds, first: Seeds) -> list[str]:
     return [median_and_range(paired, 2), interval]
 
 
-def _figure(labels: list[str], points: list[Seeds]) -> "Figure":
-    columns = min(len(points), 4 if len(points) <= 16 else 8)
+def panel_columns(points: int, values: int) -> int:
+    """Where they fit, each column keeps to one of the `values` of the last setting varied."""
+    widest = 4 if points <= 16 else 8
+    return min(points, widest // values * values or widest)
+
+
+def _figure(labels: list[str], points: list[Seeds], columns: int) -> "Figure":
     rows = -(-len(points) // columns)
     figure = new_figure(max(6, 2.8 * columns), 1.1 + 2.3 * rows)
     for place, (label, seeds) in enumerate(zip(labels, points, strict=True), 1):
@@ -158,7 +163,8 @@ def write_report(grid: Grid) -> str:
     ]
     if rows:
         write_csv(folder / "runs.csv", list(rows[0]), (list(row.values()) for row in rows))
-    save_figure(_figure(labels, ended), folder / "sweep")
+    columns = panel_columns(len(points), len(grid.varied[moving[-1]]))
+    save_figure(_figure(labels, ended, columns), folder / "sweep")
     write_atomic(
         folder / REPORT, "\n\n".join(["# A sweep", "![sweep](sweep.png)", *closing]) + "\n"
     )

@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 _MISSING_GLYPH = "Glyph .* missing from|Matplotlib currently does not support"
 
 # Okabe and Ito's palette for colour-blind readers; markers tell curves apart in grey too.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999999", "#999933", "#332288"),  # so that each built-in estimator has its own
+)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 
 
