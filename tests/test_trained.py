@@ -192,7 +192,7 @@ def test_the_evidence_silences_noise_and_frees_a_signal():
 def test_constant_inputs_and_labels_are_fitted():
     x = np.random.default_rng(0).random((40, 1, 2))
     x[..., 1] = 5
-    np.testing.assert_allclose(fitted(x, np.full((40, 1), 3.0)).predict(x), 3, atol=0.01)
+    np.testing.assert_allclose(fitted(x, np.full((40, 1), 3.0)).predict(x), 3, atol=1e-12)
 
 
 def test_eager_training_ends_where_fused_training_does(device):

@@ -91,3 +91,10 @@ def test_sorting_by_the_best_channel_is_enough_where_one_holds_the_order():
     splines = fitted(f, 2048, name="splines")
     assert (splines.channel, splines.sign) == (0, 1)
     assert risk(splines, f) < 3 * risk_floor(1, 2048, 1)
+
+
+def test_constant_labels_are_fitted():
+    f = target("content")
+    estimator, x = fitted(f, 64, **BRIEF), sr.sample_data(f, 64, seed=1)[0]
+    estimator.fit(x, np.full((64, 1), 3.0))
+    np.testing.assert_allclose(estimator.predict(x), 3, atol=1e-12)

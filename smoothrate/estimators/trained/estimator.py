@@ -57,8 +57,9 @@ class TrainedTransformer:
 
     def fit(self, x: Floats, y: Floats) -> None:
         centre, spread = standardising(x)
-        mean, self._scale = float(y.mean()), float(y.std()) or 1.0
-        gradient = self._gradient_on((x - centre) / spread, (y - mean) / self._scale)
+        # Constant labels keep their scale of 0: with nothing to fit, the descent does not settle.
+        mean, self._scale = float(y.mean()), float(y.std())
+        gradient = self._gradient_on((x - centre) / spread, (y - mean) / (self._scale or 1.0))
         start = self.start.of_heads(list(range(self.start.sizes.heads)))
         self.history: list[Progress] = []
         with flushed_denormals():
