@@ -28,7 +28,7 @@ def test_links_lead_somewhere(page):
 
 def commands():
     text = "\n".join(page.read_text() for page in PAGES)
-    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
     return sorted(set(re.findall(r"-m ((?:smoothrate|grokadd)\.[^&\n]*)", blocks)))
 
 
