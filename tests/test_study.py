@@ -143,7 +143,7 @@ def test_pieces_merge_by_their_records_alone(
 
 @pytest.mark.parametrize(("curriculum", "shared"), [("none", 14), ("free", 10)])
 def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
-    curriculum, shared, tmp_path, quick_ending, monkeypatch
+    curriculum, shared, tmp_path, quick_ending, monkeypatch, caplog
 ):
     values = TINY | {"curriculum": curriculum, "eval_every": 2, "cells": ["1d+2d", "1d+3d"]}
     base = replace(recipes.STUDY, decay_share=0.25, warmup=4)
@@ -158,6 +158,7 @@ def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
     monkeypatch.setattr(Trainer, "next_steps", counted)
     run_jobs.train_in_place(runs, "cpu")
     assert len(taken) == 20 + 24 - shared
+    assert "resuming" not in caplog.text  # nothing was interrupted
     branch, alone = (ga.load_run(tmp_path / name) for name in ("24", "alone"))
     assert branch.history == alone.history
     torch.testing.assert_close(branch.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)

@@ -170,7 +170,7 @@ def run_in_folder(
                 trainer = Trainer(plan, engine, ranks, graphs)
                 if checkpoint:
                     trainer.restore(checkpoint)
-                    if ranks.leads:
+                    if progress and ranks.leads:  # a study's branches start so too
                         _log.warning(
                             "note: resuming %s from step %d", folder, trainer.progress.step
                         )
