@@ -1,6 +1,7 @@
 """Workers, locks and clusters that misbehave."""
 
 import os
+import signal
 import socket
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from support import call, finish, is_gone, start, wait_until
 
 import smoothrate as sr
 from smoothrate._runkit import folder as folders
-from smoothrate._runkit import resumable
+from smoothrate._runkit import resumable, workers
 from smoothrate._runkit.jobs import Resources, run_jobs
 from smoothrate._runkit.presentation import new_figure, save_figure
 from smoothrate._runkit.probing import Prober
@@ -55,6 +56,24 @@ def test_a_process_that_is_stuck_in_c_ends_with_its_killed_parent(tmp_path):
     parent.kill()
     finish(parent)
     wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_a_second_ctrl_c_leaves_no_worker_running(monkeypatch):
+    monkeypatch.setattr(workers, "_load_libraries", id)
+    outcomes = workers.on_processes(lambda *_: os.getpid(), [1, 2], 2, 1, None)
+    processes = [psutil.Process(next(outcomes)[1]) for _ in range(2)]
+    stop, presses = workers._Worker.stop, [signal.SIGINT]
+
+    def stop_under_ctrl_c(worker):
+        if presses:
+            signal.raise_signal(presses.pop())
+        stop(worker)
+
+    monkeypatch.setattr(workers._Worker, "stop", stop_under_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        outcomes.throw(KeyboardInterrupt)
+    assert not presses
+    assert all(map(is_gone, processes))
 
 
 def test_a_lock_names_its_file_and_its_owner(tmp_path, monkeypatch):

@@ -5,10 +5,12 @@ import signal
 import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from smoothrate._runkit.processes import exit_with_parent
+from smoothrate._runkit.signals import DeferredSignals
 
 Job = TypeVar("Job")
 Attempt = Callable[[int | None, Job], Any]  # (the worker's number, job) to an outcome
@@ -113,5 +115,7 @@ def on_processes(
                     idle.append(worker)
                     yield ended
     finally:
-        for worker in workers:
-            worker.stop()
+        # Workers ignore Ctrl-C, so a repeated one must not skip any: the exit would wait for it.
+        with DeferredSignals(), ExitStack() as stopping:
+            for worker in workers:
+                stopping.callback(worker.stop)
