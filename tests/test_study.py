@@ -13,6 +13,7 @@ import grokadd as ga
 from grokadd.analysis.grokking import Rise
 from grokadd.config import recipes
 from grokadd.config.plan import resolve
+from grokadd.experiments import cost
 from grokadd.reports.published import DEPTH
 from grokadd.storage.checkpoints import load_tensors
 from grokadd.studies import design, report, run_jobs, running
@@ -162,6 +163,15 @@ def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
     branch, alone = (ga.load_run(tmp_path / name) for name in ("24", "alone"))
     assert branch.history == alone.history
     torch.testing.assert_close(branch.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_dry_run_counts_the_steps_that_budgets_share_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(design, "ARMS", {arm: values | TINY for arm, values in ARMS.items()})
+    monkeypatch.setattr(cost, "_step_seconds", lambda *_: 360.0)
+    flags = ["--budgets", 40, 80, "--repeats", 1, "--workers", 1, "--device", "cpu", "--dry-run"]
+    assert call("grokadd.study", "tokens", *flags, "--out", tmp_path) == 0
+    # Two arms, whose cool-down starts at step 16 of 40: 2 × (40 + 80 - 16) steps of 0.1 h.
+    assert "about 20.8 h" in capsys.readouterr().out
 
 
 def test_each_shape_has_its_rate_and_the_bridge_changes_one_thing_at_a_time(tmp_path):

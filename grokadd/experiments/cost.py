@@ -89,13 +89,16 @@ def _scoring_seconds(trainer: Trainer, evaluations: int) -> float:
 
 
 def estimate_cost(
-    plan: RunPlan, folder: Path, device: str, threads: int, budget: float = 2.0
+    plan: RunPlan, folder: Path, device: str, threads: int, budget: float = 2.0, inherited: int = 0
 ) -> Cost:
-    """What is left to do in `folder`. Steps are timed for about `budget` seconds."""
+    """What is left to do in `folder`. Steps are timed for about `budget` seconds.
+
+    A run that has not begun will take `inherited` steps over from a shorter one.
+    """
     from numba.core.event import install_timer
 
     checkpoint = read_checkpoint(folder, plan)
-    steps = plan.steps - (checkpoint.progress.step if checkpoint else 0)
+    steps = plan.steps - (checkpoint.progress.step if checkpoint else inherited)
     evaluations = -(-steps // plan.eval_every)
     clock, compiling = Stopwatch(), list[float]()
     model = new_model(plan).to(device)

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from grokadd.config.plan import RunPlan
-from grokadd.experiments.branches import train_branches
+from grokadd.experiments.branches import shared_steps, train_branches
 from grokadd.experiments.cost import estimate_cost
 from grokadd.experiments.stacked_runs import Runs, stacks_of, train_stack
 from smoothrate._runkit.device import resolve_device
@@ -109,6 +110,12 @@ class RunJobs(JobFolder):
                 self.note_ending(folder)
         return f"{files.reason}; a rerun will try again" if isinstance(files, Failure) else None
 
+    def _inherited_steps(self) -> dict[Path, int]:
+        groups = [] if self.device == "cuda" else self._groups()
+        pairs = (pair for runs in groups for pair in pairwise(runs))
+        pending = self.pending()
+        return {longer: shared_steps(pending[shorter]) for shorter, longer in pairs}
+
     def describe(self, notes: list[str], start_up: float, report_seconds: float) -> str:
         """Times a few steps of each arm. `start_up` is the seconds that this process has taken."""
         config, pending, threads = (
@@ -117,11 +124,15 @@ class RunJobs(JobFolder):
             self.resources.threads or 1,
         )
         workers = 1 if self.on_cluster else max(1, min(len(pending), self.resources.local_workers))
-        by_arm, costs = {}, []
+        timed, costs, inherited = {}, [], self._inherited_steps()
         for folder, plan in pending.items():
-            if (arm := (replace(plan.settings, seed=0), plan.base)) not in by_arm:
-                by_arm[arm] = estimate_cost(plan, folder, self.device, threads, _TIMING_SECONDS)
-            costs.append(by_arm[arm])
+            steps = inherited.get(folder, 0)
+            begun = folder if folder.exists() else None  # it has less to do than other seeds
+            if (kind := (replace(plan.settings, seed=0), plan.base, steps, begun)) not in timed:
+                timed[kind] = estimate_cost(
+                    plan, folder, self.device, threads, _TIMING_SECONDS, steps
+                )
+            costs.append(timed[kind])
         names = " ".join(folder.name for folder in pending)
         forecast = Forecast(
             config=config,
