@@ -84,7 +84,7 @@ def test_a_study_keeps_its_recipe_and_trains_only_what_is_missing(
     assert [(f.name, plan.recipe.lr) for _, work in asked for f, plan in work.args[0].items()] == [
         (f"{arm}-seed0", recipes.STUDY.lr) for arm in ("frozen", "free")
     ]
-    assert "left out: frozen-seed0, free-seed0" in capsys.readouterr().out
+    assert "Arms with no finished run: frozen, free." in capsys.readouterr().out
     assert "## tokens" in (folder / "report.md").read_text()
     assert call("grokadd.study", "tokens", *FLAGS, "--seed", 1, "--out", folder) == 2
     assert "seed is 0 there, not 1" in capsys.readouterr().err
@@ -108,6 +108,29 @@ def test_every_table_and_figure_builds(outcome, tmp_path, monkeypatch):
     with (tmp_path / "claims.csv").open() as file:
         rows = [(row["claim"], row["budget"], row["seeds"]) for row in csv.DictReader(file)]
     assert rows == [(claim, budget, "1") for claim in CLAIMS for budget in "48"]
+
+
+def test_a_partial_report_tells_what_is_not_run_from_what_is_open(outcome, tmp_path, monkeypatch):
+    saved = {}
+    monkeypatch.setattr(report, "save_figure", lambda figure, stem: saved.update({stem: figure}))
+    whole = design_for(tmp_path, "all", {"repeats": 6})
+    outcomes = dict.fromkeys(whole.keys(["64x4", "r2l", "free"], range(6)), outcome)
+    del outcomes[design.RunKey("free", 5)]
+    for seed in range(6):
+        test = outcome.test | {"correct": outcome.test["total"] * (seed % 2)}
+        outcomes[design.RunKey("r2l", seed)] = replace(outcome, test=test)
+        outcomes[design.RunKey("64x4", seed)] = replace(
+            outcome, test=test | {"correct": test["total"] // 2}
+        )
+    printed = report.write_report(whole, outcomes)
+    rows = {line.split("|")[1].strip(): line for line in printed.splitlines() if "|" in line}
+    assert "left out: free-seed5." in printed
+    assert "not run" in rows["Depth beats width"]
+    assert "evenly split" in rows["L2R ends higher than R2L"]
+    assert "unknown in 5 seed(s)" in rows["The curriculum learns sooner"]
+    titles = {axes.get_title() for axes in saved[tmp_path / "claims"].axes}
+    assert "The curriculum wins" in titles
+    assert "Depth beats width" not in titles
 
 
 def test_only_the_arms_of_open_claims_gain_seeds(outcome, tmp_path):

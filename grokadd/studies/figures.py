@@ -34,7 +34,7 @@ def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
                 shown = None if place else label
                 axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
         if runs[arm] and (change := runs[arm][0].phase_change):
-            axes.axvline(change, color="grey", linewidth=1)
+            axes.axvline(change, color="grey", linewidth=1, label="second phase begins")
         axes.set(title=title, ylim=(-0.02, 1.02))
         axes.grid(alpha=0.25)
     for axes in grid.flat[len(titles) :]:
@@ -42,7 +42,7 @@ def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
     figure.supxlabel("step", fontsize="medium")
     figure.supylabel("accuracy, or fraction of variance", fontsize="medium")
     drawn = max((axes.get_legend_handles_labels() for axes in figure.axes), key=lambda h: len(h[0]))
-    figure.legend(*drawn, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(*drawn, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

@@ -12,6 +12,7 @@ from grokadd.studies.design import T_RULE, Design, RunKey, arms_of
 from grokadd.studies.outcomes import Outcome, Seed
 from grokadd.studies.statistics import STAGES
 from grokadd.studies.summaries import LEARNING_COLUMNS, LEARNING_NOTE, RISEN, learning_cells
+from grokadd.studies.tables import Table
 from grokadd.tasks.names import CELLS
 from smoothrate._runkit.folder import REPORT, RESULT
 from smoothrate._runkit.presentation import save_figure, table, write_csv
@@ -88,11 +89,18 @@ def _number(value: float | None) -> str:
 
 
 def _remark(found: Verdict) -> str:
-    if found["verdict"] == "undecided":
-        needed = found["seeds_needed"]
-        return f"about {needed:,} seeds would decide it" if needed and found["seeds"] else ""
-    small = found["verdict"] == "holds" and (found["high"] or math.inf) < found["smallest"]
-    remarks = {"too small to matter": small, "survives Holm's correction": found["holm"]}
+    verdict, unknown = found["verdict"], found["margins"].count(None)
+    needed, high = found["seeds_needed"] or 0, found["high"] or math.inf
+    by_signs = found["half_width"] is None and found["seeds"] >= min(STAGES)
+    remarks = {
+        f"unknown in {unknown} seed(s)": unknown,
+        f"about {needed:,} seeds would decide it": needed,
+        "the seeds are evenly split": by_signs
+        and verdict == "undecided"
+        and not (needed or unknown),
+        "too small to matter": verdict == "holds" and high < found["smallest"],
+        "survives Holm's correction": found["holm"],
+    }
     return "; ".join(text for text, applies in remarks.items() if applies)
 
 
@@ -101,7 +109,7 @@ def _verdict_table(verdicts: Iterable[Verdict]) -> str:
         [
             found["claim"],
             f"{found['budget']:,}",
-            found["verdict"],
+            found["verdict"] if found["seeds"] else "not run",
             _number(found["median"]),
             f"{_number(found['low'])} to {_number(found['high'])}".replace("– to –", "–"),
             f"{sum((margin or 0) > 0 for margin in found['margins'])} of {found['seeds']}",
@@ -127,18 +135,21 @@ def _introduction(design: Design, outcomes: Outcomes) -> list[str]:
     parts += [f"Note: {note}." for note in design.lr_notes()]
     if design.rule != T_RULE and settings.repeats < min(STAGES):
         parts.append(f"Note: no claim can be decided yet; run again with --repeats {min(STAGES)}.")
-    if missing := _missing(design, outcomes):
+    begun = {key.arm for key in outcomes}
+    if waiting := [arm for arm in arms_of(design.held) if arm not in begun]:
+        parts.append(f"Arms with no finished run: {', '.join(waiting)}.")
+    if missing := [key.name for key in _missing(design, outcomes) if key.arm in begun]:
         parts.append(f"Unfinished or diverged, and left out: {', '.join(missing)}.")
     return parts
 
 
-def _missing(design: Design, outcomes: Outcomes) -> list[str]:
+def _missing(design: Design, outcomes: Outcomes) -> list[RunKey]:
     keys = dict.fromkeys([*design.keys(arms_of(design.held), design.seeds), *outcomes])
-    return [key.name for key in keys if key not in outcomes or outcomes[key].diverged]
+    return [key for key in keys if key not in outcomes or outcomes[key].diverged]
 
 
-def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> str:
-    rows = []
+def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> Table:
+    rows: list[list[object]] = []
     for arm, label in study.arms.items():
         for budget in design.budgets:
             runs = [run for key, run in outcomes.items() if (key.arm, key.budget) == (arm, budget)]
@@ -146,13 +157,15 @@ def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> str:
                 finals = [run.accuracy(*run.cells) for run in runs]
                 cells = learning_cells(finals, [run.arrival(RISEN) for run in runs])
                 rows.append([label, f"{runs[0].budget:,}", *cells])
-    return table(["on the trained cells", "budget", *LEARNING_COLUMNS], rows)
+    return ["on the trained cells", "budget", *LEARNING_COLUMNS], rows
 
 
 def write_report(design: Design, outcomes: Outcomes) -> str:
     """Covers every study that the folder holds, and returns the tables of those asked for."""
     folder, verdicts = design.folder, _verdicts(design, outcomes)
-    save_figure(claims_figure(verdicts), folder / "claims")
+    begun = {found["claim"] for found in verdicts if found["seeds"]}
+    drawn = [found for found in verdicts if found["claim"] in begun]
+    save_figure(claims_figure(drawn or verdicts), folder / "claims")
     closing = _introduction(design, outcomes)
     page = ["# The addition study", "![claims](claims.png)", *closing]
     seeds = seeds_at(design, outcomes, design.budgets[-1])
@@ -161,11 +174,13 @@ def write_report(design: Design, outcomes: Outcomes) -> str:
             arm: [seed[arm] for seed in seeds if arm in seed and not seed[arm].diverged]
             for arm in study.arms
         }
+        tables = study.tables(runs, study.arms)
+        if not study.patched:
+            tables.append(_learning_table(study, design, outcomes))
         section = [
             f"## {study.name}",
             _verdict_table(found for found in verdicts if found["study"] == study.name),
-            *(table(*parts) for parts in study.tables(runs, study.arms)),
-            *([] if study.patched else [_learning_table(study, design, outcomes)]),
+            *(table(header, rows) for header, rows in tables if rows),
         ]
         page += section
         if study.name in design.asked:
@@ -183,6 +198,6 @@ def write_report(design: Design, outcomes: Outcomes) -> str:
     write_csv(folder / "claims.csv", _CLAIM_COLUMNS, claims)
     write_atomic(folder / REPORT, "\n\n".join(page) + "\n")
     found = {"recipe": design.settings.recipe, "rule": design.rule, "claims": verdicts}
-    found |= {"runs": rows, "missing": _missing(design, outcomes)}
+    found |= {"runs": rows, "missing": [key.name for key in _missing(design, outcomes)]}
     write_json(folder / RESULT, found | provenance(folder, (outcomes[key].machine for key in keys)))
     return "\n\n".join(closing)
