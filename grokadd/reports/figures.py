@@ -125,6 +125,7 @@ def helix_figure(
 
     _draw_numbers(plane, points, period)
     plane.set(title=f"on the T = {period:g} plane", xticks=[], yticks=[])
+    plane.set(xlabel="first axis of the plane", ylabel="second axis of the plane")
     plane.set_aspect("equal", adjustable="datalim")
     key = f"a mod {period:g}"
     if plane.collections:
