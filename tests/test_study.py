@@ -131,6 +131,7 @@ def test_a_partial_report_tells_what_is_not_run_from_what_is_open(outcome, tmp_p
     titles = {axes.get_title() for axes in saved[tmp_path / "claims"].axes}
     assert "The curriculum wins" in titles
     assert "Depth beats width" not in titles
+    assert [axes.get_title() for axes in saved[tmp_path / "depth"].axes] == ["width 64, 4 layers"]
 
 
 def test_only_the_arms_of_open_claims_gain_seeds(outcome, tmp_path):

@@ -21,8 +21,9 @@ _LINES = {
 
 
 def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
-    """Learning curves, a panel for each arm."""
-    if not any(runs.values()):
+    """Learning curves, a panel for each arm that has runs."""
+    titles = {arm: title for arm, title in titles.items() if runs[arm]}
+    if not titles:
         return None
     columns = min(len(titles), 5 if len(titles) > 9 else 3)
     rows = -(-len(titles) // columns)
@@ -33,7 +34,7 @@ def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
             for colour, (name, (label, style)) in zip(COLOURS, _LINES.items(), strict=False):
                 shown = None if place else label
                 axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
-        if runs[arm] and (change := runs[arm][0].phase_change):
+        if change := runs[arm][0].phase_change:
             axes.axvline(change, color="grey", linewidth=1, label="second phase begins")
         axes.set(title=title, ylim=(-0.02, 1.02))
         axes.grid(alpha=0.25)
