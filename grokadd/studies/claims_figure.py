@@ -40,14 +40,16 @@ def _draw_claim(axes: "Axes", by_budget: list[Verdict]) -> None:
 
 
 def claims_figure(verdicts: list[Verdict]) -> "Figure":
-    """A panel for each claim, since their margins have different units."""
+    """A panel for each claim that has seeds, since their margins have different units."""
     by_claim: dict[str, list[Verdict]] = {}
     for found in sorted(verdicts, key=lambda found: found["source"] != "paper"):
         by_claim.setdefault(found["claim"], []).append(found)
-    columns = min(_COLUMNS, len(by_claim))
-    rows = -(-len(by_claim) // columns)
+    begun = [group for group in by_claim.values() if any(found["seeds"] for found in group)]
+    panels = begun or list(by_claim.values())
+    columns = min(_COLUMNS, len(panels))
+    rows = -(-len(panels) // columns)
     figure = new_figure(max(7.0, 3.3 * columns), 0.7 + 2 * rows)
-    for place, by_budget in enumerate(by_claim.values(), 1):
+    for place, by_budget in enumerate(panels, 1):
         _draw_claim(figure.add_subplot(rows, columns, place), by_budget)
     entries = {
         label: handle

@@ -88,17 +88,21 @@ def _number(value: float | None) -> str:
     return f"{value:z,.{max(0, 2 - math.floor(math.log10(max(abs(value), 0.01))))}f}"
 
 
-def _remark(found: Verdict) -> str:
-    verdict, unknown = found["verdict"], found["margins"].count(None)
-    needed, high = found["seeds_needed"] or 0, found["high"] or math.inf
+def _is_evenly_split(found: Verdict) -> bool:
+    """Whether a sign test on known margins found no majority to project seeds from."""
     by_signs = found["half_width"] is None and found["seeds"] >= min(STAGES)
+    no_majority = found["verdict"] == "undecided" and not found["seeds_needed"]
+    return by_signs and no_majority and None not in found["margins"]
+
+
+def _remark(found: Verdict) -> str:
+    unknown, needed = found["margins"].count(None), found["seeds_needed"] or 0
+    small = found["verdict"] == "holds" and (found["high"] or math.inf) < found["smallest"]
     remarks = {
         f"unknown in {unknown} seed(s)": unknown,
         f"about {needed:,} seeds would decide it": needed,
-        "the seeds are evenly split": by_signs
-        and verdict == "undecided"
-        and not (needed or unknown),
-        "too small to matter": verdict == "holds" and high < found["smallest"],
+        "the seeds are evenly split": _is_evenly_split(found),
+        "too small to matter": small,
         "survives Holm's correction": found["holm"],
     }
     return "; ".join(text for text, applies in remarks.items() if applies)
@@ -163,9 +167,7 @@ def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> Table:
 def write_report(design: Design, outcomes: Outcomes) -> str:
     """Covers every study that the folder holds, and returns the tables of those asked for."""
     folder, verdicts = design.folder, _verdicts(design, outcomes)
-    begun = {found["claim"] for found in verdicts if found["seeds"]}
-    drawn = [found for found in verdicts if found["claim"] in begun]
-    save_figure(claims_figure(drawn or verdicts), folder / "claims")
+    save_figure(claims_figure(verdicts), folder / "claims")
     closing = _introduction(design, outcomes)
     page = ["# The addition study", "![claims](claims.png)", *closing]
     seeds = seeds_at(design, outcomes, design.budgets[-1])
