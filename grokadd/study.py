@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _OF_SWEEPS, _OF_STUDIES = (
     ("vary", "task", "model"),
-    ("most_repeats", "only_seeds", "budgets", "rates"),
+    ("most_repeats", "only_seeds", "only_arms", "budgets", "rates"),
 )
 _FIGURE_SECONDS = 2.0
 
@@ -38,6 +38,8 @@ class Flags(StudySettings):
     """Add seeds to the arms of open claims, in stages, up to 6, 12 or 24."""
     only_seeds: tuple[int, ...] | None = None
     """Train these seeds alone, and leave the others to other machines."""
+    only_arms: tuple[str, ...] | None = None
+    """Train these arms alone, such as 64x16 or 2d+3d, and leave the others for later."""
     out: Path = Path("runs/study")
     """Run folder; for sweep, runs/sweep. Studies in one folder share their runs; a rerun resumes,
     or adds repeats."""
@@ -61,7 +63,12 @@ def _run_study(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
 
     design = design_for(flags.out, flags.study, given(flags, StudySettings))
     study = StudyFolder(
-        design, resources, not flags.no_graphs, flags.most_repeats, flags.only_seeds
+        design,
+        resources,
+        not flags.no_graphs,
+        flags.most_repeats,
+        flags.only_seeds,
+        flags.only_arms,
     )
     if flags.dry_run:
         return describe_study(study, start_up=clock.seconds)

@@ -166,6 +166,13 @@ def test_pieces_merge_by_their_records_alone(
     assert "seed was 0, and is 1" in capsys.readouterr().err
 
 
+def test_a_piece_may_be_one_arm_of_one_seed(tmp_path, no_figures, jobs_in_process):
+    piece = ["--only-arms", "r2l", "--only-seeds", 1]
+    assert call("grokadd.study", "tokens", *FLAGS, "--repeats", 2, *piece, "--out", tmp_path) == 0
+    assert [record.stem for record in (tmp_path / "records").iterdir()] == ["r2l-seed1"]
+    assert "Arms with no finished run: 64x4." in (tmp_path / "report.md").read_text()
+
+
 @pytest.mark.parametrize(("curriculum", "shared"), [("none", 14), ("free", 10)])
 def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
     curriculum, shared, tmp_path, quick_ending, monkeypatch, caplog
@@ -229,6 +236,8 @@ def test_an_early_folder_keeps_its_rule_when_it_is_extended(outcome, tmp_path, n
         (["depth", "--budgets", 10, "--steps", 5], "drop one"),
         (["depth", "--most-repeats", 7], "most_repeats"),
         (["depth", "--only-seeds", 3], "only_seeds"),
+        (["depth", "--only-arms", "r2l"], "64x16"),
+        (["sweep", "--vary", "lr=1", "--only-arms", "r2l"], "other studies"),
         (["depth", "--vary", "lr=1"], "belongs to sweep"),
         (["sweep"], "needs settings"),
         (["sweep", "--vary", "weight-deacy=1"], "weight_decay"),

@@ -39,7 +39,7 @@ def next_stage(design: Design, outcomes: Outcomes, most_repeats: int) -> list[Ru
 
 
 class StudyFolder(RunJobs):
-    """`most_repeats` lets open claims gain seeds. `only_seeds` leaves the rest for elsewhere."""
+    """`most_repeats` lets open claims gain seeds. `only_seeds` and `only_arms` pick a piece."""
 
     def __init__(
         self,
@@ -48,6 +48,7 @@ class StudyFolder(RunJobs):
         graphs: bool = True,
         most_repeats: int | None = None,
         only_seeds: Collection[int] | None = None,
+        only_arms: Collection[str] | None = None,
     ) -> None:
         super().__init__(design.folder, resources, graphs)
         if most_repeats is not None:
@@ -55,7 +56,10 @@ class StudyFolder(RunJobs):
         seeds = design.staged_seeds if most_repeats else design.seeds
         for seed in only_seeds or ():
             check_integer("a seed of only_seeds", seed, seeds[0], seeds[-1])
-        self.design, self.most_repeats, self.only_seeds = design, most_repeats or 0, only_seeds
+        for arm in only_arms or ():
+            check_choice("an arm of only_arms", arm, arms_of(design.asked))
+        self.design, self.most_repeats = design, most_repeats or 0
+        self.only_seeds, self.only_arms = only_seeds, only_arms
         self.outcomes: Outcomes = {}
         self._keys: dict[Path, RunKey] = {}  # of every run that the folder may hold
 
@@ -72,7 +76,12 @@ class StudyFolder(RunJobs):
         design = self.design
         keys = design.keys(arms_of(design.asked), design.seeds)
         keys += next_stage(design, self.outcomes, self.most_repeats)
-        return [key for key in dict.fromkeys(keys) if key.seed in (self.only_seeds or [key.seed])]
+        return [
+            key
+            for key in dict.fromkeys(keys)
+            if key.seed in (self.only_seeds or [key.seed])
+            and key.arm in (self.only_arms or [key.arm])
+        ]
 
     def run_count(self) -> int:
         return len(self._wanted())
