@@ -128,6 +128,8 @@ def test_a_partial_report_tells_what_is_not_run_from_what_is_open(outcome, tmp_p
     assert "not run" in rows["Depth beats width"]
     assert "evenly split" in rows["L2R ends higher than R2L"]
     assert "unknown in 5 seed(s)" in rows["The curriculum learns sooner"]
+    assert "takes at least 6 seeds" in rows["The curriculum wins"]
+    assert "would decide it" not in rows["The curriculum wins"]
     titles = {axes.get_title() for axes in saved[tmp_path / "claims"].axes}
     assert "The curriculum wins" in titles
     assert "Depth beats width" not in titles

@@ -98,9 +98,11 @@ def _is_evenly_split(found: Verdict) -> bool:
 def _remark(found: Verdict) -> str:
     unknown, needed = found["margins"].count(None), found["seeds_needed"] or 0
     small = found["verdict"] == "holds" and (found["high"] or math.inf) < found["smallest"]
+    too_few = found["seeds"] < min(STAGES)  # the first look may well decide it
     remarks = {
         f"unknown in {unknown} seed(s)": unknown,
-        f"about {needed:,} seeds would decide it": needed,
+        f"about {needed:,} seeds would decide it": needed and not too_few,
+        f"a verdict takes at least {min(STAGES)} seeds": needed and too_few,
         "the seeds are evenly split": _is_evenly_split(found),
         "too small to matter": small,
         "survives Holm's correction": found["holm"],
