@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import grokadd as ga
 from grokadd.readers.hub import hub_embeddings
+from grokadd.storage.planted import planted_embedding
 
 MATRIX = np.random.default_rng(0).integers(-64, 64, (30, 3)) / 8
 NUMBERS = [*map(str, range(30))]
@@ -60,6 +61,24 @@ def test_a_model_folder_and_a_tokenizer_that_splits_numbers(model, capsys, monke
     assert "--numbers 30" in line
     assert call("grokadd.helix", model) == 2
     assert f"give hf:{model}" in capsys.readouterr().err
+
+
+def test_a_planted_number_that_is_split_starts_at_the_mean_of_its_tokens(model):
+    planted = planted_embedding(f"hf:{model}", np.ones((300, 3)), seed=0)
+    np.testing.assert_array_equal(planted[:30], MATRIX)
+    # 47 is "4" and "##7", whose row is all ones.
+    np.testing.assert_allclose(planted[30:], (MATRIX[np.arange(30, 300) // 10] + 1) / 2)
+
+
+def test_a_bare_space_is_no_part_of_a_planted_number(tmp_path):
+    folder = save_model(tmp_path, sentence_piece(NUMBERS))
+    np.testing.assert_array_equal(planted_embedding(f"hf:{folder}", MATRIX, seed=0), MATRIX)
+
+
+def test_digit_tokens_are_not_planted_because_their_mean_confuses_numbers(tmp_path):
+    folder = save_model(tmp_path, sentence_piece(NUMBERS[:10]))
+    with pytest.raises(ValueError, match=r"spells 11 as .*tokens of several digits"):
+        planted_embedding(f"hf:{folder}", MATRIX, seed=0)
 
 
 def test_a_single_file_wins_over_a_stale_index(model):

@@ -15,6 +15,7 @@ from smoothrate._runkit.checks import InputError
 
 _log = logging.getLogger(__name__)
 _WEIGHTS = "model.safetensors"
+_UNREADABLE = "it is damaged, or needs another version of tokenizers"
 _SPACES = ("▁", "Ġ", " ")  # a leading space, as SentencePiece and byte-level vocabularies spell it
 
 
@@ -96,6 +97,48 @@ def _number_tokens(path: Path, model: str, count: int, leading_space: bool) -> l
     raise InputError(f"the tokenizer of {model} {fault}; {cure}{other}")
 
 
+def _spellings(path: Path, model: str, count: int) -> list[list[int]]:
+    """The tokens that spell each number, without one that is only a space."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_padding()
+    spellings, seen = [], set()
+    for number in range(count):
+        found = tokenizer.encode(str(number), add_special_tokens=False)
+        ids = [i for i, piece in zip(found.ids, found.tokens, strict=True) if piece not in _SPACES]
+        shares = frozenset((i, ids.count(i) / len(ids)) for i in ids)
+        if not ids or shares in seen:
+            raise InputError(
+                f"the tokenizer of {model} spells {number} as {found.tokens}, whose mean does not "
+                "tell it from other numbers; use a model with tokens of several digits"
+            )
+        seen.add(shares)
+        spellings.append(ids)
+    return spellings
+
+
+def _tokenizer_file(model: str, revision: str | None) -> Path:
+    if not (find_spec("huggingface_hub") and find_spec("tokenizers")):
+        raise InputError(
+            "hf: sources need two more packages; run: pip install huggingface_hub tokenizers"
+        )
+    return model_file(model, ["tokenizer.json"], revision)
+
+
+def _embedding(model: str, tensor: str | None, revision: str | None) -> tuple[TensorReader, str]:
+    """The weights file that holds the token embedding, and its name there."""
+    # As in transformers, a single file wins over an index, which may be stale.
+    path = model_file(model, [_WEIGHTS, f"{_WEIGHTS}.index.json"], revision)
+    if path.name != _WEIGHTS:
+        with _parsing(path, "replace it"):
+            shards = json.loads(path.read_bytes())["weight_map"]
+            tensor = choose_embedding(shards, tensor, model)
+            path = model_file(model, [shards[tensor]], revision)
+    reader = TensorReader(path, model)
+    return reader, reader.embedding_name(tensor)
+
+
 def hub_embeddings(
     model: str,
     tensor: str | None,
@@ -105,21 +148,26 @@ def hub_embeddings(
     revision: str | None = None,
 ) -> NDArray[np.float64]:
     """(count, width), where row a is the token of a. `model` is a name on the hub, or a folder."""
-    if not (find_spec("huggingface_hub") and find_spec("tokenizers")):
-        raise InputError(
-            "hf: sources need two more packages; run: pip install huggingface_hub tokenizers"
-        )
-    path = model_file(model, ["tokenizer.json"], revision)
-    with _parsing(path, "it is damaged, or needs another version of tokenizers"):
+    path = _tokenizer_file(model, revision)
+    with _parsing(path, _UNREADABLE):
         ids = _number_tokens(path, model, count, leading_space)
-    # As in transformers, a single file wins over an index, which may be stale.
-    path = model_file(model, [_WEIGHTS, f"{_WEIGHTS}.index.json"], revision)
-    if path.name != _WEIGHTS:
-        with _parsing(path, "replace it"):
-            shards = json.loads(path.read_bytes())["weight_map"]
-            tensor = choose_embedding(shards, tensor, model)
-            path = model_file(model, [shards[tensor]], revision)
-    reader = TensorReader(path, model)
-    name = reader.embedding_name(tensor)
+    reader, name = _embedding(model, tensor, revision)
     _log.info("note: read the tokens of 0 to %d from %s", count - 1, name)
     return reader.rows(name, ids)
+
+
+def spelled_embeddings(model: str, count: int) -> NDArray[np.float64]:
+    """(count, width), where row a is the mean of the tokens that spell a.
+
+    Few models have a token for every number to 999. This is a start for training, and no evidence
+    of a helix: the split numbers differ from the whole ones.
+    """
+    path = _tokenizer_file(model, None)
+    with _parsing(path, _UNREADABLE):
+        spellings = _spellings(path, model, count)
+    reader, name = _embedding(model, None, None)
+    lengths = np.array([len(ids) for ids in spellings])
+    if split := np.count_nonzero(lengths > 1):
+        _log.info("note: %s splits %d numbers, which start at their tokens' mean", model, split)
+    rows = reader.rows(name, [i for ids in spellings for i in ids])
+    return np.add.reduceat(rows, lengths.cumsum() - lengths) / lengths[:, None]

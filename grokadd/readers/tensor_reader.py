@@ -13,6 +13,7 @@ from smoothrate._runkit.checks import InputError
 
 LANGUAGE_EMBEDDINGS = "wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared"
 _EMBEDDING = re.compile(rf"(^|\.)({LANGUAGE_EMBEDDINGS}|embeddings?)(\.weight)?$")
+_ANOTHER_MATRIX = "save the right matrix alone, or name it to grokadd.helix with --tensor"
 _FRAMEWORKS = {"F64": "np", "F32": "np", "F16": "np", "BF16": "pt"}  # NumPy has no bfloat16
 
 Bytes = local_bytes = Path  # so that TensorReader(local_bytes(path), name) still works
@@ -27,7 +28,7 @@ def choose_embedding(names: Iterable[str], asked: str | None, source: str) -> st
     if len(found) != 1:
         what = "no single token embedding" if asked is None else f"no matrix {asked!r}"
         some = ", ".join((found or names)[:4]) or "none is there"
-        raise InputError(f"{source} has {what}; name a matrix with --tensor ({some})")
+        raise InputError(f"{source} has {what} ({some}); {_ANOTHER_MATRIX}")
     return found[0]
 
 
@@ -53,7 +54,7 @@ class TensorReader:
         if kind not in _FRAMEWORKS:
             raise InputError(f"{name} is stored as {kind}; give one of {', '.join(_FRAMEWORKS)}")
         if max(wanted) >= count:
-            raise InputError(f"{name} has {count} rows, too few for its tokens; try --tensor")
+            raise InputError(f"{name} has {count} rows, too few for its tokens; {_ANOTHER_MATRIX}")
         matrix = safe_open(self._path, _FRAMEWORKS[kind]).get_slice(name)
         rows = (matrix[i : i + 1][0] for i in wanted)
         return np.array([row.float().numpy() if kind == "BF16" else row for row in rows], float)

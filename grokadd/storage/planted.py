@@ -49,9 +49,9 @@ def _with_pattern(pattern: str, random: Floats, rng: np.random.Generator) -> Flo
 def _read_source(source: str, count: int) -> Floats:
     path = Path(source).expanduser()
     if source.startswith("hf:"):
-        from grokadd.readers.hub import hub_embeddings
+        from grokadd.readers.hub import spelled_embeddings
 
-        return np.asarray(hub_embeddings(source.removeprefix("hf:"), None, count), float)
+        return spelled_embeddings(source.removeprefix("hf:"), count)
     if (path / RESULT).is_file():
         return final_embeddings(path)[0].astype(float)
     if not path.is_file():
