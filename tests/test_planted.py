@@ -33,7 +33,7 @@ def test_each_pattern_is_what_the_helix_test_finds(pattern, verdict, has_line):
 def test_the_codes_of_the_last_digit_hold_equal_variance():
     for pattern in ("helix", "scrambled", "lookup"):
         added = planted_embedding(pattern, RANDOM, seed=0) - 0.6 * RANDOM
-        assert added.var(axis=0).sum() == pytest.approx(3 * (1.5 * RANDOM.std()) ** 2)
+        assert added.var(axis=0).mean() == pytest.approx(3 * (1.5 * RANDOM.std()) ** 2)
 
 
 @pytest.mark.parametrize("width", [2, 64, 200])

@@ -17,7 +17,9 @@ from smoothrate._runkit.folder import RESULT
 
 _PERIOD = 10
 _RANDOM_PART = 0.6
-_STRENGTH = 1.5 / 8  # of a feature in each coordinate, beside the random embedding's deviation
+# Of a feature in each coordinate, beside the random embedding's deviation. An eighth of this is
+# erased by the embedding's early, noisy updates before the layers can read it.
+_STRENGTH = 1.5
 
 
 def _features(pattern: str, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
