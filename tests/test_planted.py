@@ -75,3 +75,9 @@ def test_bad_embeddings_are_refused(tmp_path):
     refused(tmp_path, "10 number tokens", embedding="helix", modulus=7)
     refused(tmp_path, "drop one", freeze_embedding=True, embedding_rate=2)
     refused(tmp_path, "embedding_rate", embedding_rate=-1)
+
+
+def test_a_planted_circle_outlasts_the_noisy_start_of_training(tmp_path):
+    steps = {"steps": 120, "eval_every": 120, "keep_every": 120, "lr": 0.004, "cells": ["2d+2d"]}
+    run = ga.train(tmp_path, embedding="helix", **TINY | steps, **HERE)
+    assert ga.fit_helix(run.embeddings(), [10]).circular > 0.4

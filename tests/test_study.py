@@ -22,6 +22,7 @@ from grokadd.studies.catalogue import STUDIES
 from grokadd.studies.design import design_for
 from grokadd.studies.outcomes import PATCHED_PERIODS
 from grokadd.studies.records import outcome_of
+from grokadd.studies.statistics import Arrival
 from grokadd.tasks.names import CELLS
 from grokadd.tasks.splits import stacked
 from grokadd.training.trainer import Trainer
@@ -108,6 +109,16 @@ def test_every_table_and_figure_builds(outcome, tmp_path, monkeypatch):
     with (tmp_path / "claims.csv").open() as file:
         rows = [(row["claim"], row["budget"], row["seeds"]) for row in csv.DictReader(file)]
     assert rows == [(claim, budget, "1") for claim in CLAIMS for budget in "48"]
+
+
+def test_the_table_of_starts_censors_a_seed_that_never_reaches_half(outcome):
+    curves = outcome.curves | {"step": (10, 20, 40), "circular": (0.6, 0.3, 0.1)}
+    tests = ((0.1, 0.5, 0.9), (0.1, 0.2, 0.4))
+    runs = [
+        replace(outcome, budget=40, curves=curves | {"test": test, "train": test}) for test in tests
+    ]
+    (_, rows), _ = STUDIES["planted"].tables({"helix": runs}, {"helix": "helix"})
+    assert rows == [["helix", "1 of 2", "≥ 30", "60.0", "30.0"]]
 
 
 def test_a_partial_report_tells_what_is_not_run_from_what_is_open(outcome, tmp_path, monkeypatch):
@@ -268,7 +279,8 @@ def marked(number):
         accuracy=lambda *cells: number / 100,
         test={"mse": number},
         helix={"r2": number, "r2_paper": number, "importance": [number]} | circle,
-        curves={"train": [number / 100]},
+        curves={"step": [number], "train": [number / 100], "circular": [number / 100]},
+        arrival=lambda level: Arrival(number, 100),
         grokking=SimpleNamespace(kind="gradual", test=Rise(number, 1), delay=number),
         sharpness=number,
         training_set=(number, number),
@@ -285,11 +297,11 @@ def test_each_figure_in_a_table_comes_from_the_arm_that_its_label_names(study):
     arm_of |= {
         label: arm for arm, label in study.arms.items() if study.name in ("planted", "bridge")
     }
-    seen = set()
+    seen, reached = set(), "seeds that reach 50%"
     for header, rows in study.tables({arm: [marked(numbers[arm])] for arm in ARMS}, study.arms):
         for row in rows:
             for column, cell in zip(header[1:], row[1:], strict=True):
-                if column not in ("periods", "subspace", "learning", "circles"):
+                if column not in ("periods", "subspace", "learning", "circles", reached):
                     seen.add(arm := arm_of[column if header[0] == "test, %" else row[0]])
                     assert float(str(cell).split()[0]) == numbers[arm], (row[0], column)
     assert seen == set(study.arms)

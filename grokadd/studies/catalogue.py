@@ -9,6 +9,7 @@ from grokadd.studies import figures, margins, tables
 from grokadd.studies.arms import BASELINE, BRIDGE, EQUAL_SIZE, EQUAL_SIZED, IMBALANCED, SAME_DIGIT
 from grokadd.studies.claims import Claim
 from grokadd.studies.outcomes import Runs
+from grokadd.studies.summaries import HALF
 from grokadd.tasks.names import CELLS
 
 _SMALL_CELLS = {"1d+1d": 10, "1d+2d": 90, "2d+1d": 90}  # with their test problems
@@ -243,13 +244,13 @@ PLANTED = Study(
         Claim(
             f"A planted helix learns sooner than the {_STARTS[control]} start",
             f"steps to 50%, {_STARTS[control]} minus helix; % of the budget",
-            *margins.sooner(0.5, "helix", control),
+            *margins.sooner(HALF, "helix", control),
             smallest=_SOONER,
             source="ours",
         )
         for control in (BASELINE, "scrambled", "lookup", "line", "circle")
     ),
-    tables=tables.comparison,
+    tables=tables.starts,
     figures={"planted": figures.panels},
 )
 

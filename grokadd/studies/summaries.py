@@ -5,13 +5,14 @@ from statistics import fmean, median
 
 from grokadd.studies.statistics import Arrival, share_interval
 
-SUCCESS, RISEN = 0.99, 0.9  # test accuracies
-LEARNING_COLUMNS = [
-    f"seeds that end above {SUCCESS:.0%}",
-    "95% interval",
-    f"seeds that reach {RISEN:.0%}",
-    f"restricted mean steps to {RISEN:.0%}",
-]
+SUCCESS, RISEN, HALF = 0.99, 0.9, 0.5  # test accuracies
+
+
+def arrival_columns(level: float) -> list[str]:
+    return [f"seeds that reach {level:.0%}", f"restricted mean steps to {level:.0%}"]
+
+
+LEARNING_COLUMNS = [f"seeds that end above {SUCCESS:.0%}", "95% interval", *arrival_columns(RISEN)]
 LEARNING_NOTE = (
     "The interval of a share of seeds is Clopper and Pearson's. A restricted mean counts the whole "
     "budget for a seed that never gets there, and is then marked as a lower bound. A diverged seed "
@@ -29,12 +30,16 @@ def median_and_range(values: Iterable[float | None], digits: int) -> str:
     return middle if low == high else f"{middle} [{low} to {high}]"
 
 
+def arrival_cells(arrivals: Sequence[Arrival]) -> list[str]:
+    seeds, reached = len(arrivals), sum(each.step is not None for each in arrivals)
+    mean = fmean(each.restricted for each in arrivals)
+    return [f"{reached} of {seeds}", f"{'≥ ' * (reached < seeds)}{mean:,.0f}"]
+
+
 def learning_cells(accuracies: Sequence[float], arrivals: Sequence[Arrival]) -> list[str]:
     """`LEARNING_COLUMNS`, from each seed's final accuracy and its arrival at `RISEN`."""
     seeds, successes = len(accuracies), sum(accuracy >= SUCCESS for accuracy in accuracies)
     if not seeds:
         return ["–"] * len(LEARNING_COLUMNS)
     low, high = share_interval(successes, seeds)
-    reached = sum(each.step is not None for each in arrivals)
-    mean = f"{'≥ ' * (reached < seeds)}{fmean(each.restricted for each in arrivals):,.0f}"
-    return [f"{successes} of {seeds}", f"{low:.0%} to {high:.0%}", f"{reached} of {seeds}", mean]
+    return [f"{successes} of {seeds}", f"{low:.0%} to {high:.0%}", *arrival_cells(arrivals)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from grokadd.reports import published
 from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome, Runs
-from grokadd.studies.summaries import median_and_range
+from grokadd.studies.summaries import HALF, arrival_cells, arrival_columns, median_and_range
 from grokadd.tasks.names import CELLS
 
 Table = tuple[list[str], list[list[object]]]
@@ -101,6 +101,27 @@ def comparison(runs: Runs, names: dict[str, str]) -> list[Table]:
         for arm, name in names.items()
     ]
     return [(["training", "all, %", *_LEARNING, *_HELIX[:3]], rows)]
+
+
+def starts(runs: Runs, names: dict[str, str]) -> list[Table]:
+    """With the circle through training, since a pattern that is erased has not been tested."""
+
+    def circle_at_half(run: Outcome) -> float | None:
+        if (step := run.arrival(HALF).step) is None:
+            return None
+        return 100 * run.curves["circular"][run.curves["step"].index(step)]
+
+    rows: list[list[object]] = [
+        [
+            names[arm],
+            *arrival_cells([run.arrival(HALF) for run in runs[arm]]),
+            _figure(runs[arm], lambda run: 100 * run.curves["circular"][0], 1),
+            _figure(runs[arm], circle_at_half, 1),
+        ]
+        for arm in filter(runs.get, names)
+    ]
+    circles = ["on the circle at first, %", f"on reaching {HALF:.0%}, %"]
+    return [(["start", *arrival_columns(HALF), *circles], rows), *comparison(runs, names)]
 
 
 def tokens(runs: Runs, names: dict[str, str]) -> list[Table]:
