@@ -34,7 +34,7 @@ def _draw_claim(axes: "Axes", by_budget: list[Verdict]) -> None:
     axes.set_yticks(range(len(by_budget)), budgets)
     axes.set_ylim(-0.5, len(by_budget) - 0.4)
     title = claim["claim"] + " (ours)" * (claim["source"] == "ours")
-    axes.set_title(textwrap.fill(literal(title), _LINE - 6), fontsize=9, fontweight="bold")
+    axes.set_title(textwrap.fill(literal(title), _LINE - 9), fontsize=9, fontweight="bold")
     axes.set_xlabel(textwrap.fill(claim["measure"], _LINE), fontsize=8)
     axes.tick_params(labelsize=8)
 
