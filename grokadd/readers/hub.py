@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 from grokadd.readers.tensor_reader import TensorReader, choose_embedding
 from smoothrate._runkit.checks import InputError
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 _log = logging.getLogger(__name__)
 _WEIGHTS = "model.safetensors"
-_UNREADABLE = "it is damaged, or needs another version of tokenizers"
 _SPACES = ("▁", "Ġ", " ")  # a leading space, as SentencePiece and byte-level vocabularies spell it
 
 
@@ -62,12 +65,10 @@ def _parsing(path: Path, cure: str) -> Iterator[None]:
         raise InputError(f"cannot use {path} ({error}); {cure}") from None
 
 
-def _number_tokens(path: Path, model: str, count: int, leading_space: bool) -> list[int]:
+def _number_tokens(
+    tokenizer: "Tokenizer", model: str, count: int, leading_space: bool
+) -> list[int]:
     """All in one form: a mix of "▁10" and "11" could fake a period."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.no_padding()
 
     def pieces(text: str) -> list[str]:
         return list(tokenizer.encode(text, add_special_tokens=False).tokens)
@@ -97,12 +98,8 @@ def _number_tokens(path: Path, model: str, count: int, leading_space: bool) -> l
     raise InputError(f"the tokenizer of {model} {fault}; {cure}{other}")
 
 
-def _spellings(path: Path, model: str, count: int) -> list[list[int]]:
+def _spellings(tokenizer: "Tokenizer", model: str, count: int) -> list[list[int]]:
     """The tokens that spell each number, without one that is only a space."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.no_padding()
     spellings, seen = [], set()
     for number in range(count):
         found = tokenizer.encode(str(number), add_special_tokens=False)
@@ -118,12 +115,20 @@ def _spellings(path: Path, model: str, count: int) -> list[list[int]]:
     return spellings
 
 
-def _tokenizer_file(model: str, revision: str | None) -> Path:
+@contextmanager
+def _tokenizer(model: str, revision: str | None) -> Iterator["Tokenizer"]:
+    """A faulty file may load and fail only in use, so errors in the block blame it too."""
     if not (find_spec("huggingface_hub") and find_spec("tokenizers")):
         raise InputError(
             "hf: sources need two more packages; run: pip install huggingface_hub tokenizers"
         )
-    return model_file(model, ["tokenizer.json"], revision)
+    path = model_file(model, ["tokenizer.json"], revision)
+    with _parsing(path, "it is damaged, or needs another version of tokenizers"):
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_padding()
+        yield tokenizer
 
 
 def _embedding(model: str, tensor: str | None, revision: str | None) -> tuple[TensorReader, str]:
@@ -148,9 +153,8 @@ def hub_embeddings(
     revision: str | None = None,
 ) -> NDArray[np.float64]:
     """(count, width), where row a is the token of a. `model` is a name on the hub, or a folder."""
-    path = _tokenizer_file(model, revision)
-    with _parsing(path, _UNREADABLE):
-        ids = _number_tokens(path, model, count, leading_space)
+    with _tokenizer(model, revision) as tokenizer:
+        ids = _number_tokens(tokenizer, model, count, leading_space)
     reader, name = _embedding(model, tensor, revision)
     _log.info("note: read the tokens of 0 to %d from %s", count - 1, name)
     return reader.rows(name, ids)
@@ -162,9 +166,8 @@ def spelled_embeddings(model: str, count: int) -> NDArray[np.float64]:
     Few models have a token for every number to 999. This is a start for training, and no evidence
     of a helix: the split numbers differ from the whole ones.
     """
-    path = _tokenizer_file(model, None)
-    with _parsing(path, _UNREADABLE):
-        spellings = _spellings(path, model, count)
+    with _tokenizer(model, None) as tokenizer:
+        spellings = _spellings(tokenizer, model, count)
     reader, name = _embedding(model, None, None)
     lengths = np.array([len(ids) for ids in spellings])
     if split := np.count_nonzero(lengths > 1):
