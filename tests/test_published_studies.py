@@ -50,5 +50,5 @@ def test_the_page_gives_each_of_the_papers_claims_its_published_verdicts():
         for line in table.splitlines()
         for cell in line.split("|")[2:5]
     ]
-    claims = [row for row in rows(ROOT / "docs/addition/claims.csv") if row["source"] != "ours"]
+    claims = [row for row in rows(ROOT / "docs/study/claims.csv") if row["source"] != "ours"]
     assert shown == [row["verdict"] if int(row["seeds"]) else "not run" for row in claims]
