@@ -1,5 +1,6 @@
 """Each study's figures. A line is one seed."""
 
+import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ _LINES = {
     "test": ("test accuracy", "-"),
     "circular": ("variance on the circle", ":"),
 }
+_TITLE_LINE = 25  # characters that fit over a panel
 
 
 def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
@@ -36,7 +38,7 @@ def panels(runs: Runs, titles: dict[str, str]) -> "Figure | None":
                 axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
         if change := runs[arm][0].phase_change:
             axes.axvline(change, color="grey", linewidth=1, label="second phase begins")
-        axes.set(title=title, ylim=(-0.02, 1.02))
+        axes.set(title=textwrap.fill(title, _TITLE_LINE), ylim=(-0.02, 1.02))
         axes.grid(alpha=0.25)
     for axes in grid.flat[len(titles) :]:
         axes.remove()
