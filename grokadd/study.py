@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _OF_SWEEPS, _OF_STUDIES = (
     ("vary", "task", "model"),
-    ("most_repeats", "only_seeds", "only_arms", "budgets", "rates"),
+    ("most_repeats", "only_seeds", "only_arms", "only_budgets", "budgets", "rates"),
 )
 _FIGURE_SECONDS = 2.0
 
@@ -40,6 +40,8 @@ class Flags(StudySettings):
     """Train these seeds alone, and leave the others to other machines."""
     only_arms: tuple[str, ...] | None = None
     """Train these arms alone, such as 64x16 or 2d+3d, and leave the others for later."""
+    only_budgets: tuple[int, ...] | None = None
+    """Train these of the budgets alone. Tables and curves need only the largest."""
     out: Path = Path("runs/study")
     """Run folder; for sweep, runs/sweep. Studies in one folder share their runs; a rerun resumes,
     or adds repeats."""
@@ -69,6 +71,7 @@ def _run_study(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
         flags.most_repeats,
         flags.only_seeds,
         flags.only_arms,
+        flags.only_budgets,
     )
     if flags.dry_run:
         return describe_study(study, start_up=clock.seconds)

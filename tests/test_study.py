@@ -186,6 +186,23 @@ def test_a_piece_may_be_one_arm_of_one_seed(tmp_path, no_figures, jobs_in_proces
     assert "Arms with no finished run: 64x4." in (tmp_path / "report.md").read_text()
 
 
+def test_a_piece_may_be_one_budget(tmp_path, no_figures, jobs_in_process, monkeypatch):
+    monkeypatch.setattr(design, "ARMS", {arm: values | TINY for arm, values in ARMS.items()})
+    flags = ["tokens", "--budgets", 4, 8, "--repeats", 1, "--workers", 1, "--device", "cpu"]
+    flags += ["--only-arms", "r2l"]
+    assert call("grokadd.study", *flags, "--only-budgets", 8, "--out", tmp_path / "piece") == 0
+    assert [record.stem for record in (tmp_path / "piece/records").iterdir()] == ["r2l-8-seed0"]
+    page = (tmp_path / "piece/report.md").read_text()
+    assert "Arms with no finished run: 64x4, r2l (at 4 steps)." in page
+    assert "Unfinished" not in page
+
+    assert call("grokadd.study", *flags, "--out", tmp_path / "whole") == 0
+    piece, whole = (
+        strict_json(tmp_path / name / "records/r2l-8-seed0.json") for name in ("piece", "whole")
+    )
+    assert (piece["curves"], piece["test"]) == (whole["curves"], whole["test"])
+
+
 @pytest.mark.parametrize(("curriculum", "shared"), [("none", 14), ("free", 10)])
 def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
     curriculum, shared, tmp_path, quick_ending, monkeypatch, caplog
@@ -250,6 +267,8 @@ def test_an_early_folder_keeps_its_rule_when_it_is_extended(outcome, tmp_path, n
         (["depth", "--most-repeats", 7], "most_repeats"),
         (["depth", "--only-seeds", 3], "only_seeds"),
         (["depth", "--only-arms", "r2l"], "64x16"),
+        (["depth", "--only-budgets", 10], "has none"),
+        (["depth", "--budgets", 10, 20, "--only-budgets", 30], "a budget of only_budgets"),
         (["sweep", "--vary", "lr=1", "--only-arms", "r2l"], "other studies"),
         (["depth", "--vary", "lr=1"], "belongs to sweep"),
         (["sweep"], "needs settings"),

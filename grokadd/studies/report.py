@@ -141,12 +141,22 @@ def _introduction(design: Design, outcomes: Outcomes) -> list[str]:
     parts += [f"Note: {note}." for note in design.lr_notes()]
     if design.rule != T_RULE and settings.repeats < min(STAGES):
         parts.append(f"Note: no claim can be decided yet; run again with --repeats {min(STAGES)}.")
-    begun = {key.arm for key in outcomes}
-    if waiting := [arm for arm in arms_of(design.held) if arm not in begun]:
-        parts.append(f"Arms with no finished run: {', '.join(waiting)}.")
-    if missing := [key.name for key in _missing(design, outcomes) if key.arm in begun]:
-        parts.append(f"Unfinished or diverged, and left out: {', '.join(missing)}.")
-    return parts
+    return parts + _gaps(design, outcomes)
+
+
+def _gaps(design: Design, outcomes: Outcomes) -> list[str]:
+    """What has not been run: whole arms, then an arm's whole budgets, then single runs."""
+    begun = {(key.arm, key.budget) for key in outcomes}
+    waiting = []
+    for arm in arms_of(design.held):
+        lacking = [budget for budget in design.budgets if (arm, budget) not in begun]
+        if len(lacking) == len(design.budgets):
+            waiting.append(arm)
+        elif lacking:
+            waiting.append(f"{arm} (at {' or '.join(f'{budget:,}' for budget in lacking)} steps)")
+    missing = [key.name for key in _missing(design, outcomes) if (key.arm, key.budget) in begun]
+    lists = {"Arms with no finished run": waiting, "Unfinished or diverged, and left out": missing}
+    return [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]
 
 
 def _missing(design: Design, outcomes: Outcomes) -> list[RunKey]:

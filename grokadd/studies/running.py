@@ -16,7 +16,7 @@ from grokadd.studies.records import outcome_of, read_record, write_record
 from grokadd.studies.report import Outcomes, seeds_at, write_report
 from grokadd.studies.run_jobs import RunJobs
 from grokadd.studies.statistics import STAGES
-from smoothrate._runkit.checks import check_choice, check_integer
+from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import RESULT
 from smoothrate._runkit.jobs import Resources
 from smoothrate._runkit.resumable import Job, completed
@@ -39,7 +39,7 @@ def next_stage(design: Design, outcomes: Outcomes, most_repeats: int) -> list[Ru
 
 
 class StudyFolder(RunJobs):
-    """`most_repeats` lets open claims gain seeds. `only_seeds` and `only_arms` pick a piece."""
+    """`most_repeats` lets open claims gain seeds. The `only_` arguments pick a piece."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class StudyFolder(RunJobs):
         most_repeats: int | None = None,
         only_seeds: Collection[int] | None = None,
         only_arms: Collection[str] | None = None,
+        only_budgets: Collection[int] | None = None,
     ) -> None:
         super().__init__(design.folder, resources, graphs)
         if most_repeats is not None:
@@ -58,8 +59,12 @@ class StudyFolder(RunJobs):
             check_integer("a seed of only_seeds", seed, seeds[0], seeds[-1])
         for arm in only_arms or ():
             check_choice("an arm of only_arms", arm, arms_of(design.asked))
+        if only_budgets and not design.settings.budgets:
+            raise InputError("only_budgets picks among budgets, and this study has none")
+        for budget in only_budgets or ():
+            check_choice("a budget of only_budgets", str(budget), list(map(str, design.budgets)))
         self.design, self.most_repeats = design, most_repeats or 0
-        self.only_seeds, self.only_arms = only_seeds, only_arms
+        self.only_seeds, self.only_arms, self.only_budgets = only_seeds, only_arms, only_budgets
         self.outcomes: Outcomes = {}
         self._keys: dict[Path, RunKey] = {}  # of every run that the folder may hold
 
@@ -81,6 +86,7 @@ class StudyFolder(RunJobs):
             for key in dict.fromkeys(keys)
             if key.seed in (self.only_seeds or [key.seed])
             and key.arm in (self.only_arms or [key.arm])
+            and key.budget in (self.only_budgets or [key.budget])
         ]
 
     def run_count(self) -> int:
