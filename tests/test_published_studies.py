@@ -4,10 +4,12 @@ import csv
 import json
 import re
 from dataclasses import fields
+from functools import cache
 
 import pytest
 from support import ROOT
 
+from grokadd.studies.catalogue import STUDIES
 from grokadd.studies.design import RunKey, design_for
 from grokadd.studies.report import _verdicts
 from grokadd.studies.running import StudyFolder
@@ -23,16 +25,20 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_the_published_verdicts_follow_from_the_records(folder):
+@cache
+def published_runs(folder):
+    """The design, and the outcomes in its report; records may arrive before that is built again."""
     config = json.loads((folder / "config.json").read_text())
     values = {field.name: config[field.name] for field in fields(StudySettings)}
     study = StudyFolder(design_for(folder, config["studies"][0], values), Resources(device="cpu"))
     study.checked_config()
-    # Records may arrive before the report is built again.
     keys = [RunKey(r["arm"], int(r["seed"]), int(r["budget"])) for r in rows(folder / "runs.csv")]
-    verdicts = _verdicts(study.design, {key: study.outcomes[key] for key in keys})
+    return study.design, {key: study.outcomes[key] for key in keys}
 
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_the_published_verdicts_follow_from_the_records(folder):
+    verdicts = _verdicts(*published_runs(folder))
     published = rows(folder / "claims.csv")
     assert [(v["claim"], v["verdict"]) for v in verdicts] == [
         (row["claim"], row["verdict"]) for row in published
@@ -52,3 +58,38 @@ def test_the_page_gives_each_of_the_papers_claims_its_published_verdicts():
     ]
     claims = [row for row in rows(ROOT / "docs/study/claims.csv") if row["source"] != "ours"]
     assert shown == [row["verdict"] if int(row["seeds"]) else "not run" for row in claims]
+
+
+@pytest.mark.parametrize(
+    ("study", "table", "label", "row", "arm", "column", "theirs"),
+    [
+        ("depth", 2, "on 2d+2d", "(32, 16)", "32x16", "2d+2d", [100.0]),
+        ("depth", 2, "on all cells", "(32, 8)", "32x8", "accuracy", [10.25]),
+        ("depth", 2, "squared error", "(64, 4)", "64x4", "mse", [2.03]),
+        ("cells", 3, "sharpness", "3d+3d (medium)", "3d+3d", "sharpness", []),
+        ("cells", 4, "R²", "3d+2d", "3d+2d", "r2_paper", [0.274]),
+        ("cells", 4, "importance", "mix", "mix", "importance", [1.65]),
+        ("curriculum", 5, "accuracy", "frozen", "frozen", "accuracy", [98.42]),
+        ("curriculum", 6, "at once", "2d+1d", "64x4", "2d+1d", [66.67]),
+        ("curriculum", 6, "free", "1d+2d", "free", "1d+2d", [23.44]),
+    ],
+)
+def test_a_drawn_table_puts_each_seed_and_the_papers_value_in_their_row(
+    study, table, label, row, arm, column, theirs
+):
+    folder, study = ROOT / "docs/study", STUDIES[study]
+    last = {key: run for key, run in published_runs(folder)[1].items() if key.budget == 6400}
+    runs = {name: [run for key, run in last.items() if key.arm == name] for name in study.arms}
+    figure = study.figures[f"table-{table}"](runs, study.arms)
+    height = [tick.get_text() for tick in figure.axes[0].get_yticklabels()].index(row)
+    (axes,) = (axes for axes in figure.axes if label in " ".join(axes.get_xlabel().split()))
+
+    def drawn(kind):
+        lines = (line.get_xydata() for line in axes.lines if line.get_label() == kind)
+        return [x for points in lines for x, y in points if abs(y - height) < 0.5]
+
+    scale = 100 if axes.get_xlabel().endswith("%") else 1
+    listed = [r for r in rows(folder / "runs.csv") if (r["arm"], r["budget"]) == (arm, "6400")]
+    assert len(listed) >= 6
+    assert drawn("one seed") == pytest.approx([scale * float(r[column]) for r in listed])
+    assert drawn("the paper") == theirs

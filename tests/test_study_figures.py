@@ -22,3 +22,9 @@ def test_the_titles_of_the_panels_are_apart_and_inside_the_figure(study):
     boxes = [axes.title.get_window_extent() for axes in figure.axes]
     assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
     assert all(box.x0 >= 0 and box.x1 <= figure.bbox.x1 for box in boxes)
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_no_figure_is_drawn_without_runs(study):
+    runs = {arm: [] for arm in study.arms}
+    assert not [name for name, draw in study.figures.items() if draw(runs, study.arms)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from grokadd.analysis.grokking import DELAYED
 from grokadd.reports import published
-from grokadd.studies import figures, margins, tables
+from grokadd.studies import figures, margins, table_figures, tables
 from grokadd.studies.arms import BASELINE, BRIDGE, EQUAL_SIZE, EQUAL_SIZED, IMBALANCED, SAME_DIGIT
 from grokadd.studies.claims import Claim
 from grokadd.studies.outcomes import Runs
@@ -68,7 +68,11 @@ DEPTH = Study(
         ),
     ),
     tables=tables.depth,
-    figures={"depth": figures.panels, "depth-cells": figures.cells_of_the_largest},
+    figures={
+        "table-2": table_figures.shapes,
+        "depth": figures.panels,
+        "depth-cells": figures.cells_of_the_largest,
+    },
 )
 
 TRAINING_CELLS = Study(
@@ -116,7 +120,11 @@ TRAINING_CELLS = Study(
         ),
     ),
     tables=tables.training_data,
-    figures={"cells": figures.panels},
+    figures={
+        "table-3": table_figures.rises,
+        "table-4": table_figures.helices,
+        "cells": figures.panels,
+    },
 )
 
 CURRICULUM = Study(
@@ -158,7 +166,12 @@ CURRICULUM = Study(
         ),
     ),
     tables=tables.curriculum,
-    figures={"curriculum": figures.panels, "curriculum-helix": figures.curriculum_helix},
+    figures={
+        "table-5": table_figures.curricula,
+        "table-6": table_figures.cells,
+        "curriculum": figures.panels,
+        "curriculum-helix": figures.curriculum_helix,
+    },
 )
 
 TOKENS = Study(

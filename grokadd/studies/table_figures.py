@@ -1,0 +1,142 @@
+"""The paper's Tables 2 to 6 as figures: a dot for each seed, beside the paper's value."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from grokadd.reports import published
+from grokadd.studies import margins
+from grokadd.studies.arms import BASELINE
+from grokadd.studies.outcomes import Outcome, Runs
+from grokadd.tasks.names import CELLS
+from smoothrate._runkit.presentation import COLOURS, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Seeds = Mapping[str, Sequence[float | None]]  # by row
+
+_LABEL_LINE = 26  # characters that fit under a column
+_SPREAD = 0.25  # of a row's height each way, so that equal seeds do not hide each other
+
+
+@dataclass(frozen=True)
+class Column:
+    label: str
+    seeds: Seeds
+    paper: Mapping[str, float] = field(default_factory=dict)  # by row
+    is_accuracy: bool = False
+    is_logarithmic: bool = False  # beyond 1; zero must still show
+
+
+def _draw_column(axes: "Axes", column: Column, rows: list[str]) -> None:
+    for height, row in enumerate(rows):
+        values = [value for value in column.seeds[row] if value is not None]
+        offsets = np.linspace(-_SPREAD, _SPREAD, len(values)) * (len(values) > 1)
+        axes.plot(values, height + offsets, "o", color=COLOURS[1], markersize=3.5, label="one seed")
+        if row in column.paper:
+            style = {"color": COLOURS[0], "fillstyle": "none", "label": "the paper"}
+            axes.plot([column.paper[row]], [height], "D", **style)
+        if height % 2:
+            axes.axhspan(height - 0.5, height + 0.5, color="0.95", zorder=0)
+    if column.is_accuracy:
+        axes.set_xlim(-5, 105)
+    if column.is_logarithmic:
+        axes.set_xscale("symlog", linthresh=1)
+        axes.locator_params("x", numticks=4)
+    axes.set_xlabel(textwrap.fill(column.label, _LABEL_LINE), fontsize=9)
+    axes.tick_params(labelsize=9)
+
+
+def _draw_table(heading: str, rows: dict[str, str], columns: list[Column]) -> "Figure | None":
+    """`rows` holds the label of each row. None if no seed has been run."""
+    if not any(column.seeds[row] for column in columns for row in rows):
+        return None
+    figure = new_figure(max(7.0, 1.6 + 1.9 * len(columns)), 1.4 + 0.36 * max(len(rows), 3))
+    grid = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    for axes, column in zip(grid, columns, strict=True):
+        _draw_column(axes, column, list(rows))
+    grid[0].set_yticks(range(len(rows)), rows.values())
+    grid[0].set(ylim=(len(rows) - 0.5, -0.5), ylabel=heading)
+    entries = {line.get_label(): line for axes in grid for line in axes.lines}
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _seeds(runs: Runs, value: Callable[[Outcome], float | None]) -> Seeds:
+    return {arm: [value(run) for run in mine] for arm, mine in runs.items()}
+
+
+def _accuracy(runs: Runs, cells: tuple[str, ...], paper: Mapping[str, float]) -> Column:
+    seeds = _seeds(runs, lambda run: 100 * run.accuracy(*cells))
+    return Column(f"test accuracy on {', '.join(cells) or 'all cells'}, %", seeds, paper, True)
+
+
+def _helix(runs: Runs) -> list[Column]:
+    r2, importance = ({arm: pair[i] for arm, pair in published.HELIX.items()} for i in (0, 1))
+    powers = _seeds(runs, lambda run: run.helix["importance"][0])
+    return [
+        Column("R², by the paper's formula", _seeds(runs, margins.helix_figure("r2_paper")), r2),
+        Column("importance (only the order compares)", powers, importance),
+        Column("variance on a circle that passes the test, %", _seeds(runs, margins.circle)),
+    ]
+
+
+def shapes(runs: Runs, names: dict[str, str]) -> "Figure | None":
+    """Table 2."""
+    arms = {"{}x{}".format(*shape): shape for shape in published.DEPTH}
+    *accuracies, mse = (
+        dict(zip(arms, column, strict=True))
+        for column in zip(*published.DEPTH.values(), strict=True)
+    )
+    groups = [("1d+1d",), ("2d+2d",), ("3d+3d",), ()]
+    columns = [_accuracy(runs, *pair) for pair in zip(groups, accuracies, strict=True)]
+    errors = _seeds(runs, lambda run: run.test["mse"])
+    columns.append(Column("mean squared error", errors, mse, is_logarithmic=True))
+    return _draw_table("width, layers", {arm: str(shape) for arm, shape in arms.items()}, columns)
+
+
+def rises(runs: Runs, names: dict[str, str]) -> "Figure | None":
+    """Table 3. The paper gives no figures, so its rating stands in each row's label."""
+    rows = {
+        arm: f"{names[arm]} ({published.GROKKING.get(arm, 'not rated')})"
+        for arm in filter(runs.get, names)
+    }
+    accuracy = _seeds(runs, lambda run: 100 * run.accuracy(*run.cells))
+    columns = [
+        Column("test accuracy on the trained cells, %", accuracy, is_accuracy=True),
+        Column("sharpness of its rise", _seeds(runs, lambda run: run.sharpness or None)),
+        Column("its delay after training's, steps", _seeds(runs, lambda run: run.grokking.delay)),
+    ]
+    return _draw_table("trained on (the paper's grokking)", rows, columns)
+
+
+def helices(runs: Runs, names: dict[str, str]) -> "Figure | None":
+    """Table 4."""
+    rows = {arm: names[arm] for arm in filter(runs.get, names)}
+    return _draw_table("trained on", rows, _helix(runs))
+
+
+def curricula(runs: Runs, names: dict[str, str]) -> "Figure | None":
+    """Table 5, whose accuracies are too close for an axis from 0 to 100."""
+    accuracy = _seeds(runs, margins.points)
+    columns = [Column("test accuracy on all cells, %", accuracy, published.ACCURACY), *_helix(runs)]
+    return _draw_table("training", names, columns)
+
+
+def cells(runs: Runs, names: dict[str, str]) -> "Figure | None":
+    """Table 6."""
+    columns = [
+        Column(
+            f"test accuracy, {names[arm]}, %",
+            {cell: [100 * run.accuracy(cell) for run in runs[arm]] for cell in CELLS},
+            published.BY_CELL[arm],
+            is_accuracy=True,
+        )
+        for arm in (BASELINE, "free")
+    ]
+    return _draw_table("cell", {cell: cell for cell in CELLS}, columns)
