@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from dataclasses import fields
 from functools import cache
@@ -9,6 +10,7 @@ from functools import cache
 import pytest
 from support import ROOT
 
+from grokadd.studies.arms import BRIDGE
 from grokadd.studies.catalogue import STUDIES
 from grokadd.studies.design import RunKey, design_for
 from grokadd.studies.report import _verdicts
@@ -58,6 +60,23 @@ def test_the_page_gives_each_of_the_papers_claims_its_published_verdicts():
     ]
     claims = [row for row in rows(ROOT / "docs/study/claims.csv") if row["source"] != "ours"]
     assert shown == [row["verdict"] if int(row["seeds"]) else "not run" for row in claims]
+
+
+def test_a_verdict_survives_the_bridge_if_every_seed_lies_on_its_side():
+    page = (ROOT / "docs/addition-study.md").read_text(encoding="utf-8")
+    table = re.search(r"\| claim \| our recipe \|.*\n\|-.*\n((?:\|.*\n)+)", page)[1]
+    ours = {row["claim"]: row["verdict"] for row in rows(ROOT / "docs/study/claims.csv")}
+    bridged = {v["claim"]: v for v in _verdicts(*published_runs(ROOT / "docs/bridge"))}
+    for line in table.splitlines():
+        label, verdict, *levels = (cell.strip() for cell in line.split("|")[1:-1])
+        claim = label.split(", in ")[0]
+        assert verdict == ours[claim]  # of its last row, at the largest budget
+        for level, shown in zip(BRIDGE, levels, strict=True):
+            found = bridged[f"{claim} ({level})"]
+            sides = {"holds": (0, math.inf), "fails": (-math.inf, found["smallest"])}
+            low, high = sides.get(verdict, (0, 0))
+            survives = all(each is not None and low < each < high for each in found["margins"])
+            assert ("survives" in shown) == survives, (claim, level)
 
 
 @pytest.mark.parametrize(
