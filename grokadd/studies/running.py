@@ -86,7 +86,7 @@ class StudyFolder(RunJobs):
             for key in dict.fromkeys(keys)
             if key.seed in (self.only_seeds or [key.seed])
             and key.arm in (self.only_arms or [key.arm])
-            and key.budget in (self.only_budgets or [key.budget])
+            and key.budget in (self.only_budgets or design.budgets)
         ]
 
     def run_count(self) -> int:

@@ -39,8 +39,8 @@ def _draw_column(axes: "Axes", column: Column, rows: list[str]) -> None:
         offsets = np.linspace(-_SPREAD, _SPREAD, len(values)) * (len(values) > 1)
         axes.plot(values, height + offsets, "o", color=COLOURS[1], markersize=3.5, label="one seed")
         if row in column.paper:
-            style = {"color": COLOURS[0], "fillstyle": "none", "label": "the paper"}
-            axes.plot([column.paper[row]], [height], "D", **style)
+            theirs = column.paper[row]
+            axes.plot(theirs, height, "D", color=COLOURS[0], fillstyle="none", label="the paper")
         if height % 2:
             axes.axhspan(height - 0.5, height + 0.5, color="0.95", zorder=0)
     if column.is_accuracy:
