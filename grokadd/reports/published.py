@@ -2,7 +2,8 @@
 
 from grokadd.tasks.names import CELLS
 
-# Table 2, by (width, layers): 1d+1d, 2d+2d, 3d+3d, all, and the mean squared error.
+# Table 2, by (width, layers): the accuracy on each of `DEPTH_CELLS`, and the mean squared error.
+DEPTH_CELLS = (("1d+1d",), ("2d+2d",), ("3d+3d",), ())  # the last stands for all cells
 DEPTH = {
     (32, 4): (0.00, 7.04, 8.21, 7.85, 141.79),
     (32, 8): (0.00, 6.79, 10.96, 10.25, 120.84),

@@ -7,7 +7,7 @@ from grokadd.reports.published import DEPTH
 from grokadd.tasks.names import CELLS, IMBALANCED_MIX
 
 BASELINE = "64x4"
-SHAPES = {f"{width}x{layers}": {"width": width, "layers": layers} for width, layers in DEPTH}
+SHAPES = {f"{width}x{layers}": (width, layers) for width, layers in DEPTH}
 
 # The fractions that leave these cells as many training problems as 2d+2d has.
 EQUAL_SIZE = {"2d+3d": 0.1, "3d+2d": 0.1, "3d+3d": 0.01}
@@ -26,7 +26,7 @@ BRIDGE = {
 _VARIANTS: dict[str, dict[str, Any]] = {"free": {"curriculum": "free"}, "r2l": {"tokens": "r2l"}}
 
 ARMS: dict[str, dict[str, Any]] = {
-    **SHAPES,
+    **{arm: {"width": width, "layers": layers} for arm, (width, layers) in SHAPES.items()},
     **{cell: {"cells": (cell,)} for cell in CELLS},
     "mix": {"cells": IMBALANCED_MIX},
     **{f"{c}-small": {"cells": (c,), "train_fraction": f} for c, f in EQUAL_SIZE.items()},

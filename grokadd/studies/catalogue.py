@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from grokadd.analysis.grokking import DELAYED
 from grokadd.reports import published
 from grokadd.studies import figures, margins, table_figures, tables
-from grokadd.studies.arms import BASELINE, BRIDGE, EQUAL_SIZE, EQUAL_SIZED, IMBALANCED, SAME_DIGIT
+from grokadd.studies.arms import (
+    BASELINE,
+    BRIDGE,
+    EQUAL_SIZE,
+    EQUAL_SIZED,
+    IMBALANCED,
+    SAME_DIGIT,
+    SHAPES,
+)
 from grokadd.studies.claims import Claim
 from grokadd.studies.outcomes import Runs
 from grokadd.studies.summaries import HALF
@@ -44,7 +52,7 @@ _SHALLOW, _MIDDLE, _DEEP, _WIDE = (
 
 DEPTH = Study(
     name="depth",
-    arms={f"{w}x{n}": f"width {w}, {n} layers" for w, n in published.DEPTH},
+    arms={arm: f"width {w}, {n} layers" for arm, (w, n) in SHAPES.items()},
     claims=(
         Claim(
             "Depth beats width",

@@ -1,7 +1,7 @@
 """The paper's Tables 2 to 6 as figures: a dot for each seed, beside the paper's value."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from grokadd.reports import published
 from grokadd.studies import margins
-from grokadd.studies.arms import BASELINE
-from grokadd.studies.outcomes import Outcome, Runs
+from grokadd.studies.arms import BASELINE, SHAPES
+from grokadd.studies.outcomes import Runs
+from grokadd.studies.tables import Value
 from grokadd.tasks.names import CELLS
 from smoothrate._runkit.presentation import COLOURS, new_figure
 
@@ -67,7 +68,7 @@ def _draw_table(heading: str, rows: dict[str, str], columns: list[Column]) -> "F
     return figure
 
 
-def _seeds(runs: Runs, value: Callable[[Outcome], float | None]) -> Seeds:
+def _seeds(runs: Runs, value: Value) -> Seeds:
     return {arm: [value(run) for run in mine] for arm, mine in runs.items()}
 
 
@@ -88,16 +89,16 @@ def _helix(runs: Runs) -> list[Column]:
 
 def shapes(runs: Runs, names: dict[str, str]) -> "Figure | None":
     """Table 2."""
-    arms = {"{}x{}".format(*shape): shape for shape in published.DEPTH}
     *accuracies, mse = (
-        dict(zip(arms, column, strict=True))
+        dict(zip(SHAPES, column, strict=True))
         for column in zip(*published.DEPTH.values(), strict=True)
     )
-    groups = [("1d+1d",), ("2d+2d",), ("3d+3d",), ()]
-    columns = [_accuracy(runs, *pair) for pair in zip(groups, accuracies, strict=True)]
+    pairs = zip(published.DEPTH_CELLS, accuracies, strict=True)
+    columns = [_accuracy(runs, cells, paper) for cells, paper in pairs]
     errors = _seeds(runs, lambda run: run.test["mse"])
     columns.append(Column("mean squared error", errors, mse, is_logarithmic=True))
-    return _draw_table("width, layers", {arm: str(shape) for arm, shape in arms.items()}, columns)
+    rows = {arm: str(shape) for arm, shape in SHAPES.items()}
+    return _draw_table("width, layers", rows, columns)
 
 
 def rises(runs: Runs, names: dict[str, str]) -> "Figure | None":

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from grokadd.reports import published
+from grokadd.studies.arms import SHAPES
 from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome, Runs
 from grokadd.studies.summaries import HALF, arrival_cells, arrival_columns, median_and_range
 from grokadd.tasks.names import CELLS
@@ -57,9 +58,11 @@ def _learning(runs: list[Outcome], arm: str) -> list[str]:
 
 def depth(runs: Runs, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = []
-    for size, (*accuracies, mse) in published.DEPTH.items():
-        mine, groups = runs["{}x{}".format(*size)], [("1d+1d",), ("2d+2d",), ("3d+3d",), ()]
-        shown = [_percent(mine, *pair) for pair in zip(groups, accuracies, strict=True)]
+    for arm, size in SHAPES.items():
+        mine, (*accuracies, mse) = runs[arm], published.DEPTH[size]
+        shown = [
+            _percent(mine, *pair) for pair in zip(published.DEPTH_CELLS, accuracies, strict=True)
+        ]
         rows.append([size, *shown, _figure(mine, lambda run: run.test["mse"], 1, mse)])
     return [(["width, layers", "1d+1d, %", "2d+2d, %", "3d+3d, %", "all, %", "MSE"], rows)]
 
