@@ -170,4 +170,5 @@ def test_a_gated_convolution_is_a_recurrence_in_each_direction():
             state = pole * state + token
             mixed[:, place] += (readout * (state - side * token)).real.sum(2)
     expected = x + block.gate(x) * mixed
-    torch.testing.assert_close(block(x, slice(None)), expected + block.feed(expected))
+    found = block(x.permute(2, 1, 0), slice(None)).permute(2, 1, 0)
+    torch.testing.assert_close(found, expected + block.feed(expected))

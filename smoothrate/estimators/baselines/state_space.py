@@ -17,6 +17,17 @@ from smoothrate.estimators.task import Task
 from smoothrate.networks.transformer import relu_network
 
 
+def _on_tokens(network: nn.Linear | nn.Sequential, x: Tensor) -> Tensor:
+    """A layer or ReLU network along the first axis, where the convolutions need the channels."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    columns = x.flatten(1)
+    for depth, layer in enumerate(layers):
+        columns = torch.addmm(
+            layer.bias[:, None], layer.weight, columns.relu_() if depth else columns
+        )
+    return columns.unflatten(1, x.shape[1:])
+
+
 class GatedConvolution(nn.Module):
     """Adds gate(x) · (filter ∗ value(x)) to each token, and then a ReLU network of the token."""
 
@@ -40,11 +51,11 @@ class GatedConvolution(nn.Module):
         return torch.cat([earlier.flip(1), later[:, 1:]], dim=1)
 
     def forward(self, x: Tensor, wanted: slice) -> Tensor:
-        """From (batch, window, width) to the same at the `wanted` places."""
+        """From (width, window, batch) to the same at the `wanted` places."""
         by_pair = self.filters().unfold(1, x.shape[1], 1).flip(1)[:, wanted]
-        mixed = torch.einsum("dij,bjd->bid", by_pair, self.value(x))
-        x = x[:, wanted] + self.gate(x[:, wanted]) * mixed
-        return x + self.feed(x)
+        mixed, x = by_pair @ _on_tokens(self.value, x), x[:, wanted]
+        x = torch.addcmul(x, _on_tokens(self.gate, x), mixed)
+        return x + _on_tokens(self.feed, x)
 
 
 class StateSpaceModel(nn.Module):
@@ -59,11 +70,12 @@ class StateSpaceModel(nn.Module):
         self.head = relu_network([width, 2 * width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        stream = self.tokens(standardised(x)).unfold(1, 2 * self.radius + 1, 1).flatten(0, 1).mT
+        windows = standardised(x).unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        stream = _on_tokens(self.tokens, windows.permute(1, 2, 0))
         for block in self.blocks[:-1]:
             stream = block(stream, slice(None))
         centre = self.blocks[-1](stream, slice(self.radius, self.radius + 1))
-        return self.head(centre).view(len(x), -1)
+        return _on_tokens(self.head, centre).view(len(x), -1)
 
 
 def ssm(task: Task, options: StateSpaceOptions) -> TrainedModule:

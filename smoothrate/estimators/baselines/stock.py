@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.baselines.options import StockOptions
 from smoothrate.estimators.baselines.rivals import standardised
+from smoothrate.estimators.baselines.short_attention import attend
 from smoothrate.estimators.loop import TrainedModule
 from smoothrate.estimators.task import Task
 
@@ -40,12 +41,11 @@ class StockBlock(nn.Module):
     def forward(self, x: Tensor, wanted: slice) -> Tensor:
         """x is (window, batch, width). Only the `wanted` tokens are updated and returned."""
         window, batch, _ = x.shape
-        parts = self.qkv(self.norm1(x)).view(window, batch, 3, -1).unbind(2)
-        q, k, v = (part.reshape(window, batch * self.heads, -1) for part in parts)
-        q, k = q[wanted] @ self.turns[wanted], k @ self.turns
-        # Windows are short, so products of whole rows beat a batch of tiny matrices.
-        weights = ((q[:, None] * k).sum(3) / math.sqrt(q.shape[2])).softmax(dim=1)
-        mixed = (weights[..., None] * v).sum(1).view(len(q), batch, -1)
+        parts = self.qkv(self.norm1(x)).mT.contiguous().view(window, 3, self.heads, -1, batch)
+        q, k, v = (part.transpose(1, 2).flatten(2) for part in parts.unbind(1))
+        q, k = self.turns[wanted].mT @ q[wanted], self.turns.mT @ k
+        mixed = attend(q / math.sqrt(q.shape[1]), k, v).unflatten(2, (self.heads, batch))
+        mixed = mixed.permute(0, 3, 2, 1).flatten(2)
         x = x[wanted] + self.out(mixed)
         return x + self.feed(self.norm2(x))
 
