@@ -8,9 +8,11 @@ import torch
 from scipy.stats import chisquare
 
 import smoothrate as sr
+from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.ranking import Ranking
+from smoothrate.estimators.trained.ranking_gradients import FusedGradient, PlainGradient
 from smoothrate.functions.floor import risk_floor
 from smoothrate.functions.targets import draw_target
 from smoothrate.networks.transformer import Transformer
@@ -98,3 +100,22 @@ def test_constant_labels_are_fitted():
     estimator, x = fitted(f, 64, **BRIEF), sr.sample_data(f, 64, seed=1)[0]
     estimator.fit(x, np.full((64, 1), 3.0))
     np.testing.assert_allclose(estimator.predict(x), 3, atol=1e-12)
+
+
+@pytest.mark.parametrize(("channels", "reach", "tokens"), [(2, 0, 5), (3, 1, 17), (1, 2, 8)])
+@pytest.mark.parametrize("sharpness", [1.0, 6.0])
+def test_the_fused_gradient_is_that_of_autograd(channels, reach, tokens, sharpness):
+    options = TrainedOptions(neighbour_margin=1.0)
+    with seeded(0):
+        ranking = Ranking(channels, reach, 4, options, seed=0)
+        windows, labels = torch.randn(200, tokens + 2 * reach, channels), torch.randn(200)
+        for weight in ranking.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+    ranking.measure_basis(windows)
+    ranking.sharpness, rows = sharpness, np.arange(3, 200, 2)
+    sizes = [weight.numel() for weight in ranking.parameters()]
+    fused, plain = (
+        kind(ranking, windows, labels)(rows).split(sizes) for kind in (FusedGradient, PlainGradient)
+    )
+    for (name, _), found, expected in zip(ranking.named_parameters(), fused, plain, strict=True):
+        assert (found - expected).norm() <= 1e-3 * expected.norm(), name

@@ -19,6 +19,8 @@ from smoothrate.estimators.trained.eigenbasis import eigenbasis
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.weights import draw_units
 
+GROUP_SMOOTHING = 1e-6  # so that a group at zero has a gradient
+
 
 def _parameter(values: object) -> nn.Parameter:
     return nn.Parameter(torch.tensor(values, dtype=torch.float32))
@@ -110,11 +112,15 @@ class Ranking(nn.Module):
         centre = (self.means[own, :, None] * self.readout).sum()
         return (weights * values.mT).sum((1, 2)) - centre + self.constant
 
+    def penalty_factors(self, observations: int) -> tuple[float, float]:
+        """On the scores, and on the values."""
+        options = self.options
+        growth = (observations / REFERENCE) ** options.score_penalty_growth
+        return options.score_penalty * growth / observations, options.value_penalty / observations
+
     def penalty(self, observations: int) -> Tensor:
         """A group lasso on each source's part of the score, and an L2 penalty on the values."""
-        lines = self.score_weights()[0]
-        groups = (self.curves.square().sum(1) + 1e-6).sqrt() + (lines.square() + 1e-6).sqrt()
-        on_values = self.options.value_penalty * self.readout.square().sum() / 2
-        on_scores = self.options.score_penalty * groups.sum()
-        growth = (observations / REFERENCE) ** self.options.score_penalty_growth
-        return (on_scores * growth + on_values) / observations
+        on_scores, on_values = self.penalty_factors(observations)
+        squares = torch.cat([self.curves.square().sum(1), self.score_weights()[0].square()])
+        groups = (squares + GROUP_SMOOTHING).sqrt().sum()
+        return on_scores * groups + on_values * self.readout.square().sum() / 2

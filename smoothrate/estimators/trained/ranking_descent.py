@@ -9,9 +9,11 @@ from smoothrate.estimators.options import grown
 from smoothrate.estimators.task import Diverged, Task
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.ranking import Ranking
+from smoothrate.estimators.trained.ranking_gradients import FusedGradient, PlainGradient, objective
 
 _JUDGING_ROWS = 2048
-_LEAST_VARIANCE = 1e-6  # so that constant labels leave the objective finite
+_BETA1 = 0.9
+_FAST = ("direction", "curves", "readout")
 
 
 class RankingDescent:
@@ -21,30 +23,31 @@ class RankingDescent:
         self._windows, self._labels, self._options = windows, labels, options
         self._rng = np.random.default_rng(seed)
 
-    def objective(self, ranking: Ranking, rows: Tensor | slice) -> Tensor:
-        """Minus the log posterior of an observation, with the noise set from the residuals."""
-        errors = ranking(self._windows[rows]) - self._labels[rows]
-        variance = errors.square().mean() + _LEAST_VARIANCE
-        return variance.log() / 2 + ranking.penalty(len(self._labels))
+    def _peak_rates(self, ranking: Ranking) -> Tensor:
+        """Of each weight."""
+        factors = [
+            torch.full_like(part.flatten(), 1.0 if name in _FAST else self._options.slow_rate)
+            for name, part in ranking.named_parameters()
+        ]
+        return self._options.score_lr * torch.cat(factors)
 
     def run(self, ranking: Ranking, rates: np.ndarray, sharpness: np.ndarray, batch: int) -> None:
-        options = self._options
-        fast = [ranking.direction, ranking.curves, ranking.readout]
-        slow = [p for p in ranking.parameters() if not any(p is other for other in fast)]
-        groups = [{"params": fast, "factor": 1.0}, {"params": slow, "factor": options.slow_rate}]
-        adam = torch.optim.Adam(groups, betas=(0.9, options.beta2), fused=True)
-        drawn = torch.as_tensor(self._rng.integers(len(self._labels), size=(len(rates), batch)))
-        for rate, sharp, rows in zip(rates, sharpness, drawn.to(self._labels.device), strict=True):
+        kind = FusedGradient if self._labels.is_cpu else PlainGradient
+        gradient, peaks = kind(ranking, self._windows, self._labels), self._peak_rates(ranking)
+        (mean, square), beta2 = peaks.new_zeros(2, len(peaks)), self._options.beta2
+        drawn = self._rng.integers(len(self._labels), size=(len(rates), batch))
+        for step, (rate, sharp, rows) in enumerate(zip(rates, sharpness, drawn, strict=True), 1):
             ranking.sharpness = float(sharp)
-            for group in adam.param_groups:
-                group["lr"] = options.score_lr * rate * group["factor"]
-            adam.zero_grad()
-            self.objective(ranking, rows).backward()
-            adam.step()
+            slope = gradient(rows)
+            mean.lerp_(slope, 1 - _BETA1)
+            square.lerp_(slope.square(), 1 - beta2)
+            scale = (square / (1 - beta2**step)).sqrt_().add_(1e-8)
+            gradient.weights.addcdiv_(peaks * mean, scale, value=-rate / (1 - _BETA1**step))
 
     @torch.no_grad()
     def judged(self, ranking: Ranking) -> float:
-        if not np.isfinite(value := self.objective(ranking, slice(_JUDGING_ROWS)).item()):
+        value = objective(ranking, self._windows, self._labels, slice(_JUDGING_ROWS)).item()
+        if not np.isfinite(value):
             raise Diverged("the attention scores were not finite")
         return value
 
