@@ -180,10 +180,13 @@ def fitted(name, f, task, **options):
 
 @pytest.mark.parametrize("name", ["transformer", "ridge"])
 def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
-    f = draw_target(sr.Piecewise(ranked(8, channels=2)).with_importance_at(1), 7, 0)
-    estimator = fitted(name, f, task_for(f.space, 2048, device=device))
-    x, truth = sr.sample_data(f, 1000, noise=0, seed=2)
-    assert np.mean((estimator.predict(x) - truth) ** 2) < 3 * risk_floor(1, 2048, 1)
+    space, risks = sr.Piecewise(ranked(8, channels=2)).with_importance_at(1), []
+    for seed in range(4):  # the floor is a mean over targets
+        f = draw_target(space, 7, seed)
+        estimator = fitted(name, f, task_for(space, 2048, device=device))
+        x, truth = sr.sample_data(f, 1000, noise=0, seed=2)
+        risks.append(np.mean((estimator.predict(x) - truth) ** 2))
+    assert np.mean(risks) < 3 * risk_floor(1, 2048, 1)
 
 
 def test_max_pooling_learns_a_piecewise_target(device):
@@ -204,6 +207,16 @@ def test_descent_learns_an_importance_that_no_channel_holds():
         found.append(np.mean(scores(x[4096:]).argmax(axis=1) == top))
         assert found[-1] > np.mean(x[4096:, :, 1].argmax(axis=1) == top) + 0.1
     assert np.median(found) > 0.97  # a weak target leaves the importance partly unlearned
+
+
+def test_soft_attention_does_not_hide_a_wrong_score_on_a_large_sample():
+    space, second = sr.Piecewise(sr.Mixed.from_offsets([1, 1.5], radius=8), "content"), []
+    for seed in range(4):
+        x, y = sr.sample_data(draw_target(space, 7, seed), 2**15, seed=1)
+        with limit_threads(1):
+            scores = fit_scores(task_for(space, len(x)), SearchOptions(), x, y)
+        second.append(np.mean(np.argsort(-scores(x))[:, 1] == space.order(x)[:, 0, 1] + 8))
+    assert min(second) > 0.9
 
 
 @pytest.mark.parametrize("importance", ["level", "neighbours"])

@@ -80,7 +80,17 @@ def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
     kept = SearchOptions(**sr.load_result(stored / "sweep").plan.constants.of("transformer"))
     assert (kept.precision(2**20, 1), kept.prior(1, 2.5)) == (0, (1, kept.length_scale))
     assert (kept.pooling, kept.saga, kept.head_power) == (0, False, 1.0)
+    assert (kept.score_sharpness, kept.score_readout_lr, kept.score_penalty) == (15, 0.03, 20)
+    assert (kept.score_products, kept.score_hardening, kept.score_growth) == (0, 0, 0)
     assert (SearchOptions().precision(2**20, 1), SearchOptions().prior(1, 2.5)[0]) == (1, 2.5)
+
+
+def test_a_piecewise_sweep_keeps_its_attention_schedule():
+    result = sr.load_result(FIXTURES / "piecewise-rule")
+    kept = SearchOptions(**result.plan.constants.of("transformer"))
+    assert (kept.score_sharpness, kept.score_hardening, kept.score_products) == (16, 1, 3)
+    written = json.loads((FIXTURES / "piecewise-rule/result.json").read_text())["estimators"]
+    assert result["transformer"].exponent == pytest.approx(written["transformer"]["exponent"])
 
 
 def test_a_piecewise_target_opens(stored):

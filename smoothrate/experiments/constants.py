@@ -20,7 +20,8 @@ Values = dict[str, Any]
 _KEPT_NAMES = (
     "modes max_modes width steps batch growth penalty penalty_growth length_scale head_power "
     "band_power pooling pooled_from max_softening max_heads late_penalty late_head_power "
-    "late_band_power score_steps score_penalty"
+    "late_band_power score_steps score_penalty score_readout_lr score_sharpness score_products "
+    "score_hardening score_growth"
 )
 # From a name in `rule` to the option that it sets.
 _SEARCH = {name: name for name in _KEPT_NAMES.split()} | {
@@ -45,7 +46,18 @@ _RULED = {"transformer": _SEARCH} | dict.fromkeys(
 )
 # Every stored rule has these, and a rule that was stored before a feature existed goes without it.
 _ALWAYS_STORED = {*_LOOP, "modes", "max_modes", "width", "steps", "batch", "rate", "max_heads"}
-_BEFORE_THEY_EXISTED = {"ripening": 0.0, "pooling": 0.0, "remember_gradients": False}
+_BEFORE_THEY_EXISTED = {
+    "ripening": 0.0,
+    "pooling": 0.0,
+    "remember_gradients": False,
+    "score_rate": 0.012,
+    "score_penalty": 20.0,
+    "score_readout_lr": 0.03,
+    "score_sharpness": 15.0,
+    "score_products": 0,
+    "score_hardening": 0.0,
+    "score_growth": 0.0,
+}
 
 
 _TODAY = {

@@ -2,23 +2,32 @@
 
 A token's score is a sum of smooth functions of its channels, and of those of the tokens within
 `reach`. Head k attends by that score to what heads 1..k−1 have left, and y is regressed on smooth
-functions of what the heads fetch. Descent starts from the one channel, rising or falling, that
-fits the sample best; a group penalty keeps out whatever else the sample does not call for.
+functions of what the heads fetch, and on products of the first head's with the others'. Descent
+starts from the one channel, rising or falling, that fits the sample best; a group penalty keeps out
+whatever else the sample does not call for.
+
+The attention is made to sharpen. Left to itself it stays soft, since a blend of tokens then makes
+up for a wrong score.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import softmax
 
+from smoothrate._runkit.simd import Length
+from smoothrate.estimators.options import REFERENCE
+from smoothrate.estimators.searched.importance_kernel import summed_curves, table_gradients
 from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.searched.spline import matern_modes
 from smoothrate.estimators.task import Diverged, Task
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Integers
 
 KNOTS = 33
 _BINS = 256
+_BETAS = (0.9, 0.999)
 _SCREENED_SEQUENCES, _SCREENED_VALUES = 2048, 2**24
 
 
@@ -28,11 +37,7 @@ class Scores:
 
     def __call__(self, x: Floats) -> Floats:
         """(n, length − 2·reach)."""
-        grid, count = np.linspace(0, 1, KNOTS), x.shape[1] - len(self.tables) + 1
-        return sum(
-            np.interp(x[:, place : place + count, channel], grid, self.tables[place, channel])
-            for place, channel in np.ndindex(self.tables.shape[:2])
-        ) + np.zeros((len(x), count))
+        return summed_curves(self.tables, np.ascontiguousarray(x))
 
 
 def _features(a_dagger: float, options: SearchOptions, at: Floats) -> Floats:
@@ -42,84 +47,109 @@ def _features(a_dagger: float, options: SearchOptions, at: Floats) -> Floats:
     return np.column_stack([at - 0.5, *(np.interp(at, grid, mode) for mode in modes.T)])
 
 
-def _peeled(scores: Tensor, heads: int) -> Tensor:
-    """(batch, heads, window): softmax weights, each without the share that earlier heads took."""
-    weights = [scores.softmax(-1)]
-    for _ in range(heads - 1):
-        scores = scores + (1 - weights[-1]).clamp(min=1e-30).log() * 4
-        weights.append(scores.softmax(-1))
-    return torch.stack(weights, dim=1)
-
-
 def _best_start(
-    tokens: Tensor, y: Tensor, variance: float, sharpness: float
-) -> tuple[int, float, Tensor]:
+    tokens: Floats, y: Floats, variance: float, sharpness: float
+) -> tuple[int, float, Floats]:
     """The channel and sign whose one head fits best, and that fit's coefficients.
 
     `tokens` is (n, window, channels, features).
     """
-    lines = sharpness * tokens[..., 0].mT
-    pooled = (torch.cat([lines, -lines], dim=1).softmax(-1) @ tokens.flatten(2)).transpose(0, 1)
-    pooled = (pooled - pooled.mean(1, keepdim=True)).double()
-    gram = pooled.mT @ pooled / variance + torch.eye(pooled.shape[2], device=y.device)
-    moments = pooled.mT @ y.double() / variance
-    solutions = torch.linalg.solve(gram, moments)
-    best = int(((solutions * moments).sum(1) - gram.logdet()).argmax())  # the marginal likelihood
-    falling, channel = divmod(best, tokens.shape[2])
-    return channel, -1.0 if falling else 1.0, solutions[best].float()
+    lines = sharpness * tokens[..., 0].swapaxes(1, 2)
+    weights = softmax(np.concatenate([lines, -lines], axis=1), axis=2)
+    pooled = (weights @ tokens.reshape(*tokens.shape[:2], -1)).swapaxes(0, 1)
+    pooled -= pooled.mean(axis=1, keepdims=True)
+    gram = pooled.swapaxes(1, 2) @ pooled / variance + np.eye(pooled.shape[2])
+    moments = y @ pooled / variance
+    solutions = np.linalg.solve(gram, moments[..., None])[..., 0]
+    evidence = (solutions * moments).sum(axis=1) - np.linalg.slogdet(gram)[1]
+    falling, channel = divmod(best := int(evidence.argmax()), tokens.shape[2])
+    return channel, -1.0 if falling else 1.0, solutions[best].reshape(tokens.shape[2:])
+
+
+class ScoreDescent:
+    """The penalised regression. Its parameters are views of one vector, `weights`."""
+
+    def __init__(self, task: Task, options: SearchOptions, x: Floats, y: Floats) -> None:
+        a_dagger, noise = task.required_theory()
+        self.options, self.labels = options, y - y.mean()
+        self.variance = max(noise**2, 0.1 * float(y.var()))
+        self.features = _features(a_dagger, options, (np.arange(_BINS) + 0.5) / _BINS)
+        self.bins = np.ascontiguousarray(
+            (x * _BINS).clip(0, _BINS - 1).astype(np.uint8).swapaxes(1, 2)
+        )
+        growth = (y.size / REFERENCE) ** min(options.score_growth, 1)
+        self.sharpness = options.score_sharpness * growth
+        self.batch = math.ceil(options.score_batch * growth)
+
+        shape = (task.channels, self.features.shape[1])
+        self.start = np.zeros((2 * task.reach + 1, *shape))
+        values = (options.score_heads, *shape, 1 + options.score_products)
+        self.weights = np.zeros(self.start.size + math.prod(values) + 2)
+        change, readout, self.log_sharpness, self.constant = np.split(
+            self.weights, [self.start.size, -2, -1]
+        )
+        self.change, self.readout = change.reshape(-1, *shape), readout.reshape(values)
+        self._width = Length(values[-1])
+
+        factors = self.readout[0, ..., 1:]  # a product of two zeros would have no gradient
+        factors[:] = np.random.default_rng(task.seed).standard_normal(factors.shape)
+        factors *= options.score_factor
+        tokens, labels = self._screened(task)
+        channel, sign, self.readout[0, ..., 0] = _best_start(
+            tokens, labels, self.variance, self.sharpness
+        )
+        self.start[task.reach, channel, 0] = sign
+
+    def _screened(self, task: Task) -> tuple[Floats, Floats]:
+        """The features of the first windows, and their labels."""
+        each = (task.ranked_window + 2 * task.channels) * self.start[0].size
+        count = min(self.labels.size, _SCREENED_SEQUENCES, max(64, _SCREENED_VALUES // each))
+        sequences, outputs = divmod(np.arange(count), task.outputs)
+        windows = sliding_window_view(self.bins, task.ranked_window, axis=2)
+        binned = windows[sequences, :, outputs + task.reach].swapaxes(1, 2)
+        return self.features[binned], self.labels[sequences, outputs]
+
+    def gradient(self, rows: Integers) -> Floats:
+        """Of minus the log posterior of an observation, by `weights`."""
+        options, features, count = self.options, self.features, self.labels.size
+        scores = self.start + self.change
+        sharpness = self.sharpness * np.exp(self.log_sharpness)
+        tables = sharpness * scores @ features.T, features @ self.readout
+        by_logit, by_value, by_constant = table_gradients(
+            self.bins, self.labels, rows, *tables, self.constant[0], self._width
+        )
+        by_score = sharpness * (by_logit @ features) / self.variance
+        norms = np.sqrt(np.square(self.change).sum(axis=2, keepdims=True) + 1e-8)
+        parts = (
+            by_score + options.score_penalty / count * self.change / norms,
+            features.T @ by_value / self.variance + self.readout / count,
+            (by_score * scores).sum(),
+            by_constant / self.variance,
+        )
+        return np.concatenate(parts, axis=None)
+
+    def run(self, steps: int, rng: np.random.Generator) -> None:
+        """Adam, with a learning rate that falls to zero."""
+        options, (mean, square) = self.options, np.zeros((2, len(self.weights)))
+        rates = np.full_like(self.weights, options.score_readout_lr)
+        rates[: self.change.size] = options.score_lr
+        if options.score_hardening:
+            rates[-2] = 0  # of the sharpness
+        for step in range(1, steps + 1):
+            self.log_sharpness += options.score_hardening / steps
+            gradient = self.gradient(rng.integers(self.labels.size, size=self.batch))
+            mean += (1 - _BETAS[0]) * (gradient - mean)
+            square += (1 - _BETAS[1]) * (gradient**2 - square)
+            scale = np.sqrt(square / (1 - _BETAS[1] ** step)) + 1e-8
+            schedule = min(step / 20, 1 - (step - 1) / steps)
+            self.weights -= schedule / (1 - _BETAS[0] ** step) * rates * mean / scale
 
 
 def fit_scores(task: Task, options: SearchOptions, x: Floats, y: Floats) -> Scores:
     """x is (n, outputs + 2·radius, channels); batches are drawn from all its windows."""
-    a_dagger, noise = task.required_theory()
-    device, rng = task.device, np.random.default_rng(task.seed)
-    span, window = 2 * task.reach + 1, task.ranked_window
-    table = (
-        torch.tensor(_features(a_dagger, options, (np.arange(_BINS) + 0.5) / _BINS))
-        .float()
-        .to(device)
-    )
-    bins = torch.tensor((x * _BINS).clip(0, _BINS - 1).astype(np.uint8), device=device)
-    windows = bins.unfold(1, 2 * task.radius + 1, 1).transpose(2, 3)
-    labels = torch.tensor(y - y.mean(), dtype=torch.float32, device=device)
-    variance = max(noise**2, 0.1 * float(y.var()))
-    inner = slice(task.reach, task.reach + window)
-
-    def fetch(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        where = tuple(torch.as_tensor(part, device=device) for part in divmod(rows, task.outputs))
-        return torch.nn.functional.embedding(windows[where].int(), table), labels[where]
-
-    affordable = _SCREENED_VALUES // ((window + 2 * task.channels) * task.channels * table.shape[1])
-    tokens, wanted = fetch(np.arange(min(y.size, _SCREENED_SEQUENCES, max(64, affordable))))
-    channel, sign, first = _best_start(tokens[:, inner], wanted, variance, options.score_sharpness)
-
-    start = torch.zeros(span, task.channels, table.shape[1], device=device)
-    start[task.reach, channel, 0] = sign
-    change = torch.zeros_like(start, requires_grad=True)
-    readout = torch.zeros(options.score_heads, len(first), device=device)
-    readout[0] = first
-    readout.requires_grad_()
-    sharpness, constant = torch.zeros(2, device=device).unbind()
-    others = [readout, sharpness.requires_grad_(), constant.requires_grad_()]
-    adam = torch.optim.Adam([{"params": [change]}, {"params": others}], fused=True)
-    steps = options.score_step_count(task.information)
-    for step in range(steps):
-        tokens, wanted = fetch(rng.integers(y.size, size=options.score_batch))
-        tokens = tokens.flatten(2)
-        by_place = tokens @ (start + change).flatten(1).T
-        scores = sum(by_place[:, place : place + window, place] for place in range(span))
-        weights = _peeled(options.score_sharpness * sharpness.exp() * scores, options.score_heads)
-        fitted = ((weights @ tokens[:, inner]) * readout).sum((1, 2)) + constant
-        groups = (change.square().sum(2) + 1e-8).sqrt().sum()
-        prior = options.score_penalty * groups + readout.square().sum() / 2
-        adam.zero_grad()
-        ((fitted - wanted).square().mean() / (2 * variance) + prior / y.size).backward()
-        for group, rate in zip(
-            adam.param_groups, (options.score_lr, options.score_readout_lr), strict=True
-        ):
-            group["lr"] = rate * min((step + 1) / 20, 1 - step / steps)
-        adam.step()
-    weights_found = (start + change).detach().double().cpu().numpy()
-    if not np.isfinite(weights_found).all():
+    descent = ScoreDescent(task, options, x, y)
+    descent.run(options.score_step_count(task.information), np.random.default_rng(task.seed))
+    if not np.isfinite(found := descent.start + descent.change).all():
         raise Diverged("the attention scores were not finite")
-    return Scores(weights_found @ _features(a_dagger, options, np.linspace(0, 1, KNOTS)).T)
+    features = _features(task.required_theory()[0], options, np.linspace(0, 1, KNOTS))
+    return Scores(found @ features.T)

@@ -6,6 +6,7 @@ It sees the number of observations m, σ, a† and the smallest a, and nothing e
 import math
 from dataclasses import dataclass
 
+from smoothrate._runkit.checks import check_integer, check_real
 from smoothrate.estimators.options import REFERENCE, Options, grown
 
 
@@ -13,7 +14,7 @@ from smoothrate.estimators.options import REFERENCE, Options, grown
 class SearchOptions(Options):
     """Sizes are those at 4,096 observations."""
 
-    may_be_zero = ("late_strength", "pooling")
+    may_be_zero = ("late_strength", "pooling", "score_products", "score_hardening", "score_growth")
 
     # The search for heads.
     max_heads: int = 12
@@ -68,12 +69,22 @@ class SearchOptions(Options):
     ranks: int = 11  # the search for heads sees this many best-scored tokens
     score_steps: float = 300
     score_batch: int = 128
-    score_lr: float = 0.012
-    score_readout_lr: float = 0.03
-    score_penalty: float = 20.0
+    score_lr: float = 0.025
+    score_readout_lr: float = 0.12
+    score_penalty: float = 50.0
     score_modes: int = 8
     score_heads: int = 3
-    score_sharpness: float = 15.0
+    score_products: int = 3  # of the first head's value with the others'
+    score_factor: float = 1.0  # the standard deviation of a product's first factor, at the start
+    # Soft attention finds its way on a small sample, but biases the score on a large one.
+    score_sharpness: float = 16.0
+    score_hardening: float = 1.0  # the rise in log sharpness during descent; at 0 it is learned
+    score_growth: float = 0.35  # the sharpness and the batch grow as this power
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("score_products", self.score_products, 0, 63)
+        check_real("score_hardening", self.score_hardening, 0, 10)
 
     def mode_count(self, information: float, a_dagger: float) -> int:
         """`information` is m/σ²."""
