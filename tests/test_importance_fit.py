@@ -19,6 +19,12 @@ def test_a_score_is_a_sum_of_interpolated_curves():
     np.testing.assert_allclose(Scores(tables)(x), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(4, 9, 1), (4, 9, 3), (4, 9), (4, 2, 2)])
+def test_inputs_of_another_shape_are_refused(shape):
+    with pytest.raises(ValueError, match=r"give \(n, length, 2\)"):
+        Scores(np.zeros((3, 2, KNOTS)))(np.zeros(shape))
+
+
 def objective(descent, task, x, weights):
     options, span, window = descent.options, 2 * task.reach + 1, task.ranked_window
     change, readout, log_sharpness, constant = weights.split(

@@ -28,6 +28,15 @@ def test_values_and_gradients(queries, keys, size, lanes, dtype):
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=1e-4)
 
 
+def test_a_second_derivative_is_refused_in_single_precision_and_right_in_double():
+    with seeded(0):
+        q = torch.randn(3, 2, 2, requires_grad=True)
+    (slope,) = torch.autograd.grad(attend(q, q, q).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        slope.sum().backward()
+    assert torch.autograd.gradgradcheck(lambda x: attend(x, x, x), q.double())
+
+
 def test_a_nan_is_not_hidden():
     q = torch.ones(3, 2, 4)
     k = q.clone()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import exp, lanes, load, maximum, reciprocal, store, zeros
@@ -102,6 +103,7 @@ class _Fused(torch.autograd.Function):
         return _ungrouped(mixed, parts[0].shape[2])
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, *by_mixed: Tensor) -> tuple[Tensor, ...]:
         gradients = tuple(np.zeros_like(part) for part in context.arrays[:3])
         _backward(context.arrays, _grouped(by_mixed[0]), gradients)

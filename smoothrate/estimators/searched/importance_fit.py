@@ -17,6 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.simd import Length
 from smoothrate.estimators.options import REFERENCE
 from smoothrate.estimators.searched.importance_kernel import summed_curves, table_gradients
@@ -37,6 +38,9 @@ class Scores:
 
     def __call__(self, x: Floats) -> Floats:
         """(n, length − 2·reach)."""
+        span, channels, _ = self.tables.shape
+        if x.ndim != 3 or x.shape[1] < span or x.shape[2] != channels:
+            raise InputError(f"x has shape {x.shape}; give (n, length, {channels})")
         return summed_curves(self.tables, np.ascontiguousarray(x))
 
 
