@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from support import call, design_matrix, strict_json
 
 import smoothrate as sr
-from smoothrate._runkit.seeds import seeded
+from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.baselines.rivals import MaxPool
 from smoothrate.estimators.searched.importance_fit import fit_scores
 from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.task import Task
+from smoothrate.experiments.plan import resolve
 from smoothrate.functions.floor import risk_floor
 from smoothrate.functions.names import IMPORTANCES
 from smoothrate.functions.targets import draw_target
@@ -217,6 +218,19 @@ def test_soft_attention_does_not_hide_a_wrong_score_on_a_large_sample():
             scores = fit_scores(task_for(space, len(x)), SearchOptions(), x, y)
         second.append(np.mean(np.argsort(-scores(x))[:, 1] == space.order(x)[:, 0, 1] + 8))
     assert min(second) > 0.9
+
+
+@pytest.mark.parametrize(("part", "repeat"), [("neighbours-17", 50), ("content-65", 62)])
+def test_a_weak_target_neither_misleads_the_start_nor_lets_the_score_wander(part, repeat):
+    plan = resolve(PRESETS["piecewise"].parts[part] | {"seed": 100})
+    f = plan.problem.target(100, repeat)
+    x, y = sr.sample_data(f, 2**15, seed=derive_seed(100, "sample", 2**15, repeat))
+    task = replace(
+        task_for(f.space, len(x)), seed=derive_seed(100, "estimator", 2**15, repeat) % 2**32
+    )
+    with limit_threads(1):
+        scores = fit_scores(task, SearchOptions(), x, y)
+    assert np.mean(scores(x).argmax(axis=1) == f.space.importance_of(x).argmax(axis=1)) > 0.97
 
 
 @pytest.mark.parametrize("importance", ["level", "neighbours"])

@@ -29,7 +29,7 @@ from smoothrate.functions.spaces import Floats, Integers
 KNOTS = 33
 _BINS = 256
 _BETAS = (0.9, 0.999)
-_SCREENED_SEQUENCES, _SCREENED_VALUES = 2048, 2**24
+_SCREENED_SEQUENCES, _SCREENED_VALUES = 8192, 2**24  # on fewer, a weak target can mislead
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ class ScoreDescent:
         self.bins = np.ascontiguousarray(
             (x * _BINS).clip(0, _BINS - 1).astype(np.uint8).swapaxes(1, 2)
         )
-        growth = (y.size / REFERENCE) ** min(options.score_growth, 1)
-        self.sharpness = options.score_sharpness * growth
-        self.batch = math.ceil(options.score_batch * growth)
+        self.growth = (y.size / REFERENCE) ** min(options.score_growth, 1)
+        self.sharpness = options.score_sharpness * self.growth
+        self.batch = math.ceil(options.score_batch * self.growth)
 
         shape = (task.channels, self.features.shape[1])
         self.start = np.zeros((2 * task.reach + 1, *shape))
@@ -137,6 +137,7 @@ class ScoreDescent:
         options, (mean, square) = self.options, np.zeros((2, len(self.weights)))
         rates = np.full_like(self.weights, options.score_readout_lr)
         rates[: self.change.size] = options.score_lr
+        rates /= self.growth  # sharp attention cannot bring back a score that has wandered off
         if options.score_hardening:
             rates[-2] = 0  # of the sharpness
         for step in range(1, steps + 1):

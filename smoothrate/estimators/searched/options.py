@@ -69,8 +69,8 @@ class SearchOptions(Options):
     ranks: int = 11  # the search for heads sees this many best-scored tokens
     score_steps: float = 300
     score_batch: int = 128
-    score_lr: float = 0.025
-    score_readout_lr: float = 0.12
+    score_lr: float = 0.02
+    score_readout_lr: float = 0.1
     score_penalty: float = 50.0
     score_modes: int = 8
     score_heads: int = 3
@@ -79,7 +79,7 @@ class SearchOptions(Options):
     # Soft attention finds its way on a small sample, but biases the score on a large one.
     score_sharpness: float = 16.0
     score_hardening: float = 1.0  # the rise in log sharpness during descent; at 0 it is learned
-    score_growth: float = 0.35  # the sharpness and the batch grow as this power
+    score_growth: float = 0.35  # the sharpness and batch grow as this power, and the rates fall
 
     def __post_init__(self) -> None:
         super().__post_init__()
