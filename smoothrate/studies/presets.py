@@ -92,13 +92,15 @@ def _piecewise() -> Preset:
             "importance": importance,
             "radius": radius,
             "estimators": ("transformer-trained", "transformer", "ridge"),
-            "repeats": 40,
-            "costly_repeats": 10,
+            "repeats": 60,
+            "costly_repeats": 20,
         }
         for importance in ("level", "content", "neighbours")
         for radius in (2, 8, 32)
     }
     cells["content-17"]["costly_repeats"] = 40
+    for near_an_edge in ("level-5", "level-17", "content-17", "content-65"):  # of the tolerance
+        cells[near_an_edge]["repeats"] = 180
     networks = ("transformer-stock", "ssm", "mlp", "cnn", "maxpool")
     options: Values = dict.fromkeys(networks, _RIVALS_SEARCH)
     options |= dict.fromkeys(("cnn", "maxpool"), _RIVALS_SEARCH | {"width": 32})
@@ -111,7 +113,8 @@ def _piecewise() -> Preset:
         }
         for importance in ("level", "content", "neighbours")
     }
-    rivals["rivals-content-17"] |= {"estimators": ("splines", *networks), "options": options}
+    for hidden_order in ("rivals-content-17", "rivals-neighbours-17"):
+        rivals[hidden_order] |= {"estimators": ("splines", *networks), "options": options}
     return Preset(
         parts={name: common | part for name, part in (cells | rivals).items()},
         fixed=("radius", "importance"),
