@@ -10,9 +10,10 @@ from scipy.stats import chisquare
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import limit_threads
+from smoothrate.estimators.trained import ranking_descent
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.ranking import Ranking
-from smoothrate.estimators.trained.ranking_gradients import FusedGradient, PlainGradient
+from smoothrate.estimators.trained.ranking_gradients import FusedGradient, PlainGradient, objective
 from smoothrate.functions.floor import risk_floor
 from smoothrate.functions.targets import draw_target
 from smoothrate.networks.transformer import Transformer
@@ -119,3 +120,27 @@ def test_the_fused_gradient_is_that_of_autograd(channels, reach, tokens, sharpne
     )
     for (name, _), found, expected in zip(ranking.named_parameters(), fused, plain, strict=True):
         assert (found - expected).norm() <= 1e-3 * expected.norm(), name
+
+
+@pytest.mark.parametrize("gradient", [FusedGradient, PlainGradient])
+def test_the_descent_is_torchs_adam(gradient, monkeypatch):
+    monkeypatch.setattr(ranking_descent, "FusedGradient", gradient)  # the plain one is a GPU's
+    options, rates = TrainedOptions(neighbour_margin=1.0), np.array([1, 0.7, 0.4])
+    with seeded(0):
+        windows, labels = torch.randn(200, 7, 2), torch.randn(200)
+    ours, theirs = (Ranking(2, 1, 3, options, seed=0) for _ in range(2))
+    for ranking in (ours, theirs):
+        ranking.measure_basis(windows)
+    ranking_descent.RankingDescent(windows, labels, options, 0).run(ours, rates, 2 * rates, 64)
+    groups = [{"params": [part], "name": name} for name, part in theirs.named_parameters()]
+    adam = torch.optim.Adam(groups, betas=(0.9, options.beta2))
+    for rate, rows in zip(rates, np.random.default_rng(0).integers(200, size=(3, 64)), strict=True):
+        theirs.sharpness = 2 * rate
+        for group in adam.param_groups:
+            is_fast = group["name"] in ("direction", "curves", "readout")
+            group["lr"] = options.score_lr * rate * (1 if is_fast else options.slow_rate)
+        adam.zero_grad()
+        objective(theirs, windows, labels, rows).backward()
+        adam.step()
+    with torch.no_grad():
+        torch.testing.assert_close(ours(windows), theirs(windows), atol=2e-3, rtol=0)
