@@ -17,6 +17,7 @@ from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
 
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 MAX_RADIUS = 4096

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import exp, lanes, load, maximum, reciprocal, store, zeros
-
-Singles = NDArray[np.float32]
+from smoothrate.functions.spaces import Singles
 
 _WIDTH = 32
 _LANES = lanes(_WIDTH)

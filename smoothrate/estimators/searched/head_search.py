@@ -13,8 +13,7 @@ from scipy.special import logsumexp
 from smoothrate._runkit.jit import kernel
 from smoothrate._runkit.simd import lanes, load, store
 from smoothrate.estimators.searched.spline import matern_modes
-from smoothrate.estimators.searched.spline_kernels import Singles
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 _BINS, _MODES = 16, 6
 _PARTNER_MODES = (4, 3)

@@ -29,10 +29,9 @@ from scipy.special import gamma, kv
 from smoothrate._runkit.simd import lanes
 from smoothrate.estimators.searched import spline_kernels
 from smoothrate.estimators.searched.options import SearchOptions
-from smoothrate.estimators.searched.spline_kernels import Singles
 from smoothrate.estimators.searched.spline_steps import FusedSteps, Problem, Stage, TorchSteps
 from smoothrate.estimators.task import Diverged
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 _MAX_REMEMBERED = 2**25  # numbers
 

@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import Lanes, load, positive, store, total, zeros
-from smoothrate.functions.spaces import Floats
-
-Singles = NDArray[float32]
+from smoothrate.functions.spaces import Floats, Singles
 
 BETAS = (0.9, 0.99)
 EPSILON = 1e-9

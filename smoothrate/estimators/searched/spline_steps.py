@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.simd import lanes
 from smoothrate.estimators.searched import spline_kernels
-from smoothrate.estimators.searched.spline_kernels import BETAS, EPSILON, Singles
-from smoothrate.functions.spaces import Floats
+from smoothrate.estimators.searched.spline_kernels import BETAS, EPSILON
+from smoothrate.functions.spaces import Floats, Singles
 
 
 class Problem(NamedTuple):

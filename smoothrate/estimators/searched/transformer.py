@@ -21,9 +21,8 @@ from smoothrate.estimators.searched.spline import (
     matern_modes,
     train_spline,
 )
-from smoothrate.estimators.searched.spline_kernels import Singles
 from smoothrate.estimators.task import Task
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer
 
 MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head

@@ -13,10 +13,9 @@ from smoothrate.estimators.trained import kernels
 from smoothrate.estimators.trained.eigenbasis import eigenbasis
 from smoothrate.estimators.trained.evidence import curvatures, updated_factors
 from smoothrate.estimators.trained.gradients import Gradient
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.weights import Weights, draw_attention, zero_weights
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 _BETA1 = 0.9
 _BASIS_ROWS = 2048

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.options import TrainedOptions
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 _POINTS_PER_UNIT = 4
 _SMALLEST = 1e-9  # of the largest eigenvalue

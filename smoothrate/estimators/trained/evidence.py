@@ -9,10 +9,9 @@ the sample held out, and an idle head is silenced.
 import numpy as np
 
 from smoothrate.estimators.trained.eigenbasis import first_layer
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.options import TrainedOptions
 from smoothrate.estimators.trained.weights import Weights
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 _ROWS = 256
 _LARGEST_MOVE = 3.0  # a factor, in one update

@@ -7,9 +7,9 @@ import torch
 
 from smoothrate._runkit.simd import lanes
 from smoothrate.estimators.trained import kernels
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.module import OffsetTransformer
 from smoothrate.estimators.trained.weights import Weights
+from smoothrate.functions.spaces import Singles
 
 
 class Gradient(Protocol):

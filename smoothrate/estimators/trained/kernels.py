@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import Lanes, load, positive, store, total, zeros
-
-Singles = NDArray[float32]
+from smoothrate.functions.spaces import Singles
 
 _BLOCK = 32  # rows that go through each pass together, so that none waits for the one before
 _CELLS_PER_UNIT = 16

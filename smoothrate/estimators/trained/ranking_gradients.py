@@ -5,10 +5,9 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.ranking import GROUP_SMOOTHING, Ranking
 from smoothrate.estimators.trained.ranking_kernel import RankingWeights, add_gradient
-from smoothrate.functions.spaces import Integers
+from smoothrate.functions.spaces import Integers, Singles
 
 _LEAST_VARIANCE = 1e-6  # so that constant labels leave the objective finite
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import exp, lanes, load, store
-from smoothrate.estimators.trained.kernels import Singles
-from smoothrate.functions.spaces import Integers
+from smoothrate.functions.spaces import Integers, Singles
 
 _EIGHT = lanes(8)
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smoothrate.estimators.trained.kernels import Singles
 from smoothrate.estimators.trained.options import TrainedOptions
-from smoothrate.functions.spaces import Floats
+from smoothrate.functions.spaces import Floats, Singles
 
 
 class Sizes(NamedTuple):
