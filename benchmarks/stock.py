@@ -34,6 +34,7 @@ class StockTransformer(nn.Module):
         super().__init__()
         source, config = copy.deepcopy(model).cpu(), model.config
         self.embedding, self.norm, self.head = source.embedding, source.norm, source.head
+        self.embedding_factor = config.embedding_factor
         if config.prenorm:
             self.positions = source.positions
         else:
@@ -54,7 +55,7 @@ class StockTransformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         length = tokens.shape[1]
         mask = nn.Transformer.generate_square_subsequent_mask(length, tokens.device)
-        x = self.embedding(tokens) + self.positions[:length]
+        x = self.embedding(tokens) * self.embedding_factor + self.positions[:length]
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         return self.head(self.norm(x))

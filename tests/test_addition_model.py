@@ -54,11 +54,13 @@ def loss_and_gradients(model, loss):
     return loss.detach().cpu(), [g.cpu() for g in torch.autograd.grad(loss, model.parameters())]
 
 
-@pytest.mark.parametrize("architecture", ["paper", "prenorm"])
+@pytest.mark.parametrize(
+    ("architecture", "scale"), [("paper", "none"), ("paper", "tutorial"), ("prenorm", "none")]
+)
 @pytest.mark.parametrize("answer_only", [False, True])
 @pytest.mark.parametrize("fastest", [False, True])
-def test_loss_and_gradients_match_stock_layers(architecture, answer_only, fastest, device):
-    model = busy_model(architecture)
+def test_loss_and_gradients_match_stock_layers(architecture, scale, answer_only, fastest, device):
+    model = busy_model(architecture, embedding_scale=scale)
     stock = StockTransformer(model)
     assert all(type(layer) is nn.TransformerEncoderLayer for layer in stock.layers)
     loss = stock.summed_loss(torch.from_numpy(TOKENS).long(), answer_only)
@@ -70,6 +72,16 @@ def test_loss_and_gradients_match_stock_layers(architecture, answer_only, fastes
     tolerance = 2e-5 if device == "cpu" else 5e-2  # bfloat16
     for mine, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
         assert (mine - theirs).norm() <= tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("scale", "spread"), [("none", 1), ("sqrt", 8), ("tutorial", 0.8 / 3**0.5)]
+)
+def test_token_vectors_enter_the_stream_at_their_scale(scale, spread):
+    model, seen = new_model("paper", width=64, embedding_scale=scale), []
+    model.hook_embed.register_forward_hook(lambda *call: seen.append(call[-1]))
+    model(torch.arange(100).view(10, 10))
+    assert seen[0].std().item() == pytest.approx(spread, rel=0.03)
 
 
 @pytest.mark.parametrize(

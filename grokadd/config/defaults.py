@@ -38,7 +38,13 @@ def inherited_settings(
     source: Mapping[str, Any], values: Mapping[str, Any], user: UserCode
 ) -> dict[str, Any]:
     """What a run takes from the one it starts from. The split keeps its test problems unseen."""
-    names = ["recipe", *SIZES, "split_seed", *(_TASK if user.task is None else ())]
+    names = [
+        "recipe",
+        *SIZES,
+        "embedding_scale",
+        "split_seed",
+        *(_TASK if user.task is None else ()),
+    ]
     return {name: source[name] for name in names if name in source and name not in values}
 
 

@@ -29,7 +29,7 @@ from smoothrate._runkit.settings import build
 
 KIND = "grokadd"
 MAX_EVALUATIONS = 10_000
-_FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout")
+_FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout", "embedding_scale")
 _TRAINING_SET = {"modulus", "operation", "pair_fraction", "train_fraction", "cells"}
 _EVALUATIONS = 20
 
@@ -92,6 +92,7 @@ class RunPlan:
             architecture=self.recipe.architecture,
             dropout=self.recipe.dropout,
             position_spread=self.recipe.position_spread,
+            embedding_scale=self.recipe.embedding_scale,
         )
 
     @property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from grokadd.models.config import ARCHITECTURES
+from grokadd.models.config import ARCHITECTURES, EMBEDDING_SCALES
 from smoothrate._runkit.checks import (
     InputError,
     check_choice,
@@ -19,6 +19,7 @@ DEFAULT_LR = {"adamw": 1e-3, "muon": 0.02}  # torch's for AdamW, and its authors
 class Recipe:
     architecture: str
     dropout: float
+    embedding_scale: str = "none"
     answer_only: bool  # the loss covers the answer, or else every token
     batch: int  # over all ranks
     steps: int | None  # None: `epochs` passes over the training problems
@@ -51,6 +52,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_choice("architecture", self.architecture, ARCHITECTURES)
+        check_choice("embedding_scale", self.embedding_scale, EMBEDDING_SCALES)
         check_choice("optimizer", self.optimizer, DEFAULT_LR)
         for name in ("full_batch", "precise_loss"):
             check_flag(name, getattr(self, name))

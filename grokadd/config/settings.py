@@ -30,6 +30,9 @@ class Settings:
     embedding: str | None = None
     """Start the number embeddings from a pattern (helix, scrambled, lookup, line or circle), or
     from a finished run, a matrix file or hf:MODEL; by default they are random."""
+    embedding_scale: str | None = None
+    """none; sqrt, to multiply the token embeddings by √width; or tutorial, to start them uniform in
+    ±0.1 as well. By default the recipe's."""
     freeze_embedding: bool = False
     """Never update the token embeddings."""
     embedding_rate: float | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 
 ARCHITECTURES = ("paper", "prenorm", "bare")
+EMBEDDING_SCALES = ("none", "sqrt", "tutorial")
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 64, 60_000_000
 
 
@@ -23,6 +24,9 @@ class ModelConfig:
             "bare" (learned positions, no norms, ReLU).
         dropout: The probability of dropping an activation in training.
         position_spread: The initial deviation of the positions, under "prenorm".
+        embedding_scale: "none"; "sqrt", which multiplies each token's vector by √width, as Vaswani
+            et al. do; or "tutorial", which also starts the table uniform in ±0.1, as PyTorch's
+            transformer tutorial does.
     """
 
     vocabulary: int
@@ -34,6 +38,7 @@ class ModelConfig:
     architecture: str = "prenorm"
     dropout: float = 0.0
     position_spread: float = 0.5
+    embedding_scale: str = "none"
 
     def __post_init__(self) -> None:
         check_integer("heads", self.heads, 1, MAX_WIDTH)
@@ -54,6 +59,11 @@ class ModelConfig:
         check_choice("architecture", self.architecture, ARCHITECTURES)
         check_real("dropout", self.dropout, 0, 0.9999)
         check_real("position_spread", self.position_spread, 0, 1e12)
+        check_choice("embedding_scale", self.embedding_scale, EMBEDDING_SCALES)
+
+    @property
+    def embedding_factor(self) -> float:
+        return 1.0 if self.embedding_scale == "none" else self.width**0.5
 
     @property
     def ffn_width(self) -> int:
@@ -74,7 +84,8 @@ class ModelConfig:
     @property
     def has_one_query(self) -> bool:
         """Whether this is one bare layer with room for `a b = c` alone, which `one_query` runs."""
-        return self.bare and self.layers == 1 and self.max_length == 4 and not self.dropout
+        plain = not self.dropout and self.embedding_factor == 1
+        return self.bare and self.layers == 1 and self.max_length == 4 and plain
 
     @property
     def layer_weights(self) -> int:

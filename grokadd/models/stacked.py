@@ -71,7 +71,7 @@ class StackedTransformer:
         return linear(norm(x, "norm") if config.prenorm else x, "head")
 
     def _embed(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        tables = weights["embedding.weight"]
+        tables = weights["embedding.weight"] * self.config.embedding_factor
         starts = torch.arange(len(tables), device=tokens.device) * self.config.vocabulary
         x = functional.embedding(tokens + starts[:, None, None], tables.flatten(0, 1))
         learned = self.config.prenorm

@@ -9,7 +9,7 @@ training and scoring go through `fused` or `one_query`, which are tested against
 - "bare": that of Nanda et al. (2023). It has learned positions, ReLU, no norms, biases only in the
   feed-forward layers, and normal initial weights.
 
-The embedding always starts random, unscaled and untied: nothing tells the model a token's digits.
+The embedding always starts random and untied: nothing tells the model a token's digits.
 Activations pass through hook points, which have TransformerLens's names and shapes.
 """
 
@@ -115,6 +115,8 @@ class Transformer(Model):
             self.positions = nn.Parameter(spread * torch.randn(config.max_length, config.width))
         else:
             self.register_buffer("positions", sinusoidal_positions(config.max_length, config.width))
+        if config.embedding_scale == "tutorial":
+            nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
         self.hook_embed = HookPoint()  # (batch, position, width)
         self.hook_pos_embed = HookPoint()  # likewise
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
@@ -167,7 +169,8 @@ class Transformer(Model):
         """The stream (batch, length, width) after each layer."""
         # A copy for each sequence, so that a hook that edits in place cannot change the weights.
         positions = self.positions[: tokens.shape[1]].repeat(len(tokens), 1, 1)
-        x = self.hook_embed(self.embedding(tokens)) + self.hook_pos_embed(positions)
+        vectors = self.embedding(tokens) * self.config.embedding_factor
+        x = self.hook_embed(vectors) + self.hook_pos_embed(positions)
         return [x := layer(x) for layer in self.layers]
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ class FusedEngine:
         """The model's tensors as arrays that share their memory."""
         return {name: value.numpy() for name, value in self.model.state_dict().items()}
 
+    def _for_a_pass(self, weights: Arrays) -> Arrays:
+        table = weights["embedding.weight"] * np.float32(self.config.embedding_factor)
+        return with_transposes(weights | {"embedding.weight": table}, self._transposes)
+
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
         return steps
 
@@ -60,7 +64,7 @@ class FusedEngine:
 
     def logits(self, sequences: Sequences) -> Array32:
         """Logits at the scored positions of each sequence, stacked; without dropout."""
-        weights = with_transposes(self.weights(), self._transposes)
+        weights = self._for_a_pass(self.weights())
 
         def chunk(start: int) -> Array32:
             rows = pack(sequences[start : start + _LARGEST_CHUNK], share=True)
@@ -78,7 +82,7 @@ class FusedEngine:
         self, weights: Arrays, batch: Sequences, seed: int, offset: int = 0
     ) -> tuple[float, Tensor]:
         """The summed loss, and its gradient in `layout`, which the next call overwrites."""
-        weights = with_transposes(weights, self._transposes)
+        weights = self._for_a_pass(weights)
         size = _chunk_size(batch, self.team.size)
         starts = range(0, len(batch), size)
         while len(self._chunk_gradients) < len(starts):
@@ -106,9 +110,10 @@ class FusedEngine:
             return float(losses.sum())
 
         loss = sum(self.team.each(chunk, starts))
-        gradient = self._chunk_gradients[0][0]
+        gradient, views = self._chunk_gradients[0]
         for flat, _ in self._chunk_gradients[1 : len(starts)]:
             gradient += flat
+        views["embedding.weight"] *= self.config.embedding_factor
         return loss, gradient
 
 
