@@ -1,8 +1,14 @@
-"""A user's own torch module, made ready for the trainer."""
+"""A user's own torch module, made ready for the trainer and held to what scoring assumes.
+
+Scoring shows a model many true replies at once. That gives what it would answer only if its logits
+at a position follow from that problem's tokens so far, and from the weights that are saved.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,24 +16,58 @@ from grokadd.models.model import Model, ParameterGroup
 from grokadd.tasks.sequences import Sequences
 from grokadd.tasks.task import Task
 from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.seeds import seeded
+
+# Rounding that is allowed, as a fraction of the largest logit. Passes of one shape round alike,
+# but those of two shapes may use other kernels.
+_SAME_SHAPE, _OTHER_SHAPE, _OTHER_SHAPE_IN_HALF = 1e-4, 2e-3, 3e-2
+_HALVES = (torch.bfloat16, torch.float16)
+_MIXES = (
+    "mixes the examples of a batch, so an answer would depend on what else is asked; keep them "
+    "apart along the first dimension, as batch_first=True does"
+)
+_LOOKS_AHEAD = (
+    "looks ahead: its logits depend on later tokens, so it would read its own answers; give it a "
+    "causal mask"
+)
 
 
-def _token_table(module: nn.Module, vocabulary: int) -> nn.Embedding | None:
-    """The one called `embedding`, or else the first that is closest to a row for each token."""
-    if isinstance(named := getattr(module, "embedding", None), nn.Embedding):
-        return named
+def _inputs(sequences: Sequences, module: nn.Module) -> Tensor:
+    tokens = torch.from_numpy(sequences.tokens[:, :-1])
+    return tokens.long().to(next(module.parameters()).device)
+
+
+@torch.no_grad()
+def _token_table(module: nn.Module, task: Task, sample: Sequences) -> nn.Embedding | None:
+    """The table that looks up the tokens. It is found by watching, since others may be as large."""
     tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
-    large = [table for table in tables if table.num_embeddings >= vocabulary]
-    return min(large, key=lambda table: table.num_embeddings, default=None)
+    tables.sort(key=lambda table: table is not getattr(module, "embedding", None))
+    reads_tokens: dict[nn.Module, bool] = {}
+
+    def watch(table: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if inputs:
+            reads_tokens[table] = reads_tokens.get(table, True) and bool((inputs[0] == token).all())
+
+    with ExitStack() as stack, seeded(0):
+        stack.callback(module.train, module.training)
+        for table in tables:
+            stack.enter_context(table.register_forward_hook(watch))
+        for token in (0, task.vocabulary - 1):  # a lazy layer takes its shape here too
+            module.eval()(torch.full_like(_inputs(sample, module), token))
+    if found := [table for table in tables if reads_tokens.get(table)]:
+        return found[0]
+    # A table that is never called may still be indexed through its weight.
+    found = [t for t in tables if t not in reads_tokens and t.num_embeddings >= task.vocabulary]
+    named = found[:1] == [getattr(module, "embedding", None)]
+    return found[0] if named or len(found) == 1 else None
 
 
 class Adapter(Model):
     """Any module from tokens to logits, as a `Model`. Its weights keep their own names."""
 
-    def __init__(self, module: nn.Module, vocabulary: int) -> None:
+    def __init__(self, module: nn.Module, table: nn.Embedding | None) -> None:
         super().__init__()
         self.module, self.training = module, module.training
-        table = _token_table(module, vocabulary)
         self.has_table = table is not None
         if table is not None:
             self.embedding = table
@@ -37,12 +77,15 @@ class Adapter(Model):
         return next(self.module.parameters()).device
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.module(tokens)
+        logits = self.module(tokens)
+        in_half = isinstance(logits, Tensor) and logits.dtype in _HALVES
+        return logits.float() if in_half else logits
 
     def number_embeddings(self, number_tokens: Sequence[int]) -> Tensor:
         """Without a table all numbers get one vector, in which nothing looks for a helix."""
         if self.has_table:
-            return super().number_embeddings(number_tokens).float()
+            rows = super().number_embeddings(number_tokens)
+            return (torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows).float()
         return torch.zeros(len(number_tokens), 1)
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -57,8 +100,11 @@ class Adapter(Model):
         return self.module.load_state_dict(state_dict, *arguments, **more)
 
 
-def as_model(module: nn.Module, task: Task) -> Model:
-    return module if isinstance(module, Model) else Adapter(module, task.vocabulary)
+def as_model(module: nn.Module, task: Task, sample: Sequences) -> Model:
+    """`sample` is a few problems to try the module on."""
+    if isinstance(module, Model):
+        return module
+    return Adapter(module, _token_table(module, task, sample[:2]))
 
 
 def own_module(model: Model) -> nn.Module:
@@ -66,37 +112,107 @@ def own_module(model: Model) -> nn.Module:
     return model.module if isinstance(model, Adapter) else model
 
 
-def from_factory(factory: Callable[[Task], object], task: Task) -> Model:
-    module = factory(task)
-    if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
-        raise InputError(f"model(task) gave {module!r}; return a torch module that has weights")
+def from_factory(
+    factory: Callable[[Task], object], task: Task, sample: Sequences, seed: int
+) -> Model:
+    """Initialised from `seed`, leaving the caller's random state as it was."""
+    with seeded(seed):
+        module = factory(task)
+        if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
+            raise InputError(f"model(task) gave {module!r}; return a torch module that has weights")
+        if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+            with torch.no_grad():
+                module.eval()(_inputs(sample, module))
     if isinstance(module, Model) and not hasattr(module, "embedding"):
         raise InputError(
             f"{type(module).__name__} is a grokadd.Model with no embedding; give its nn.Embedding "
             "that name, or subclass torch's Module"
         )
-    model = as_model(module, task)
+    for name, value in module.state_dict().items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise InputError(f"the model's {name} cannot be saved; keep it as a dense tensor")
+    model = as_model(module, task, sample)
     model.users_own = True
     return model
 
 
 @torch.no_grad()
-def check_logits(model: Model, task: Task, sequences: Sequences) -> None:
-    """Refuse logits of another shape, and a model that reads the reply that it is to predict."""
-    tokens = torch.from_numpy(sequences.tokens[:, :-1]).long().to(model.device)
-    logits, shape = model.eval()(tokens), (*tokens.shape, task.vocabulary)
-    if not isinstance(logits, Tensor) or logits.shape != shape:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+def draws_in_training(model: Model, sample: Sequences) -> bool:
+    """Whether a training pass takes random numbers from torch, as dropout does."""
+    with seeded(0):
+        before = torch.get_rng_state()
+        model.train()(_inputs(sample, model))
+        return not torch.equal(before, torch.get_rng_state())
+
+
+def _logits(model: Model, tokens: Tensor, vocabulary: int) -> Tensor:
+    logits, shape = model.eval()(tokens.clone()), (*tokens.shape, vocabulary)
+    if not isinstance(logits, Tensor) or logits.shape != shape or not logits.is_floating_point():
+        found = f"a {type(logits).__name__}"
+        if isinstance(logits, Tensor):
+            found = f"{tuple(logits.shape)} of {logits.dtype}"
         raise InputError(
             f"the model gave {found} for tokens {tuple(tokens.shape)}; return logits {shape}"
         )
-    first = torch.from_numpy(sequences.first).to(tokens.device)
-    later = torch.arange(tokens.shape[1], device=tokens.device) > first[:, None]
-    if later.any():
-        other = model(torch.where(later, (tokens + 1) % task.vocabulary, tokens))
-        at_first = torch.arange(len(tokens)), first
-        if not torch.allclose(logits[at_first], other[at_first], 1e-4, 1e-5, equal_nan=True):
-            raise InputError(
-                "the model's logits depend on later tokens, so it would read its own answers; "
-                "give it a causal mask"
+    return logits
+
+
+def _fault(
+    model: Model, vocabulary: int, sample: Sequences, step: int, reopened: Model | None
+) -> str | None:
+    tokens = _inputs(sample, model)
+    logits = _logits(model, tokens, vocabulary)
+    scored = torch.from_numpy(sample.scored_mask()).to(tokens.device)
+    scale = logits[scored].nan_to_num(0, 0, 0).abs().max()
+    in_half = logits.is_cuda or any((logits.to(half) == logits).all() for half in _HALVES)
+    loosely = _OTHER_SHAPE_IN_HALF if in_half else _OTHER_SHAPE
+
+    def changes(inputs: Tensor, where: Tensor | None = None, by: Model = model) -> bool:
+        """Whether a pass over `inputs`, a corner of the batch, moves the logits `where`."""
+        corner = tuple(map(slice, inputs.shape))
+        compared = (scored if where is None else scored & where)[corner]
+        moves = (_logits(by, inputs, vocabulary) - logits[corner])[compared].abs()
+        allowed = _SAME_SHAPE if inputs.shape == tokens.shape else loosely
+        return bool((moves > allowed * scale).any())
+
+    if changes(tokens):
+        return (
+            "is random in evaluation, or keeps a state from call to call; use dropout and other "
+            "randomness only when self.training is true"
+        )
+    odd = (torch.arange(len(tokens), device=tokens.device) % 2 == 1)[:, None]
+    if changes(torch.where(odd, tokens, (tokens + 1) % vocabulary), odd):
+        return _MIXES
+    backwards = _logits(model, tokens.flip(0), vocabulary).flip(0)
+    if changes(tokens[:1]) or ((backwards - logits)[scored].abs() > loosely * scale).any():
+        return _MIXES
+    # Each row is cut at another place in its reply, so that one pass tries them all.
+    cuts = np.random.default_rng(step).integers(sample.first, sample.stop)
+    so_far = torch.from_numpy(np.arange(tokens.shape[1]) <= cuts[:, None]).to(tokens.device)
+    for later in ((tokens + 1) % vocabulary, tokens.roll(1, 0)):
+        if changes(torch.where(so_far, tokens, later), so_far):
+            return _LOOKS_AHEAD
+    if any(changes(tokens[:, : last + 1]) for last in {sample.first.min(), sample.first.max()}):
+        return _LOOKS_AHEAD
+    if reopened is not None:
+        reopened.load_state_dict(model.state_dict())
+        if changes(tokens, by=reopened):
+            return (
+                "answers otherwise once its saved weights are opened; keep all that it learns or "
+                "counts in parameters and buffers"
             )
+    return None
+
+
+@torch.no_grad()
+def check_answers(
+    model: Model, task: Task, sample: Sequences, step: int = 0, reopened: Model | None = None
+) -> None:
+    """Refuse a model whose score would not be what it answers.
+
+    Weights that start at zero hide a fault, so ask again whenever they have changed. `reopened`
+    is another model from the same factory, on the same device.
+    """
+    with seeded(0, model.device.type):
+        if fault := _fault(model, task.vocabulary, sample, step, reopened):
+            raise InputError(f"{f'at step {step:,} ' if step else ''}the model {fault}")

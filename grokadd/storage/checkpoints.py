@@ -18,6 +18,7 @@ from smoothrate._runkit.storage import FORMAT, DamagedFile, check_format, write_
 _log = logging.getLogger(__name__)
 _FOLDER = "checkpoints"
 _KEPT = 2
+_AS_PAIRS = ".(real, imaginary)"  # safetensors has no type for complex128
 
 Tensors = dict[str, Tensor]
 
@@ -42,7 +43,7 @@ class Checkpoint:
     embeddings: Tensors  # by the step of each evaluation
 
 
-def _checksum(tensors: Tensors, notes: str) -> str:
+def checksum(tensors: Tensors, notes: str = "") -> str:
     digest = hashlib.sha256(notes.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{list(tensor.shape)}{tensor.dtype}".encode())
@@ -53,7 +54,9 @@ def _checksum(tensors: Tensors, notes: str) -> str:
 def save_tensors(path: Path, tensors: Tensors, notes: str = "") -> None:
     # Copies, since safetensors refuses tied weights.
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
-    header = {"format": str(FORMAT), "notes": notes, "sha256": _checksum(tensors, notes)}
+    for name in [name for name, value in tensors.items() if value.dtype == torch.complex128]:
+        tensors[name + _AS_PAIRS] = torch.view_as_real(tensors.pop(name))
+    header = {"format": str(FORMAT), "notes": notes, "sha256": checksum(tensors, notes)}
     write_atomic(path, save(tensors, header))
 
 
@@ -66,14 +69,20 @@ def load_tensors(path: Path) -> tuple[Tensors, str]:
         raise DamagedFile(f"{path} cannot be read ({error}); restore it") from None
     version, notes = header.get("format", ""), header.get("notes", "")
     check_format(path, int(version) if version.isdecimal() else None)
-    if header.get("sha256") != _checksum(tensors, notes):
+    if header.get("sha256") != checksum(tensors, notes):
         raise DamagedFile(f"{path} does not match its checksum; restore it")
+    for name in [name for name in tensors if name.endswith(_AS_PAIRS)]:
+        tensors[name.removesuffix(_AS_PAIRS)] = torch.view_as_complex(tensors.pop(name))
     return tensors, notes
 
 
 def _paths(folder: Path) -> list[Path]:
     """Newest first."""
     return sorted((folder / _FOLDER).glob("step-*.safetensors"), reverse=True)
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return bool(_paths(folder))
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:

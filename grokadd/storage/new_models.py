@@ -8,18 +8,17 @@ from grokadd.config.plan import KIND, RunPlan, resolve
 from grokadd.config.user_code import CONFIG_KEYS
 from grokadd.models.model import Model
 from grokadd.models.transformer import build_model
-from grokadd.models.user_model import check_logits, from_factory
+from grokadd.models.user_model import check_answers, from_factory
 from grokadd.storage.checkpoints import Tensors, load_tensors
 from grokadd.storage.files import MODEL
 from grokadd.storage.planted import planted_embedding
 from grokadd.tasks.contract import check_problems
-from grokadd.tasks.splits import stacked
+from grokadd.tasks.splits import trial_sequences
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import CONFIG, read_config
-from smoothrate._runkit.seeds import derive_seed, seeded
+from smoothrate._runkit.seeds import derive_seed
 
 _log = logging.getLogger(__name__)
-_TRIED = 4  # problems of each group that a user's model is tried on
 
 
 def new_model(plan: RunPlan) -> Model:
@@ -28,8 +27,8 @@ def new_model(plan: RunPlan) -> Model:
     if plan.user.model is None:
         model = build_model(plan.model_config, plan.weights_seed)
     else:
-        with seeded(plan.weights_seed):
-            model = from_factory(plan.user.model, plan.task)
+        sample = trial_sequences(plan.task)
+        model = from_factory(plan.user.model, plan.task, sample, plan.weights_seed)
     model.precise_loss = plan.recipe.precise_loss
     return model
 
@@ -88,9 +87,13 @@ def starting_weights(plan: RunPlan, model: Model) -> Tensors:
 
 
 def _check_users_model(plan: RunPlan, model: Model) -> None:
-    samples = {group: rows[:_TRIED] for group, rows in plan.problems("train").items()}
-    with seeded(plan.weights_seed):
-        check_logits(model, plan.task, plan.task.encode(stacked(samples)))
+    another = new_model(plan)
+    if any(p.requires_grad for p in set(model.parameters()) & set(another.parameters())):
+        raise InputError(
+            "model(task) gives the same weights at each call, so one run would go on from "
+            "another; build the module inside it"
+        )
+    check_answers(model, plan.task, trial_sequences(plan.task), reopened=another)
     settings = plan.settings
     if settings.optimizer == "muon" and all(g.role != "matrix" for g in model.parameter_groups()):
         raise InputError(

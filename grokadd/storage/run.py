@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from grokadd.config.user_code import Factory, UserCode, user_code
 from grokadd.models.engines import TorchEngine
 from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
-from grokadd.models.user_model import as_model, own_module
+from grokadd.models.user_model import as_model, check_answers, own_module
 from grokadd.storage.checkpoints import Tensors
 from grokadd.storage.files import (
     EMBEDDINGS,
@@ -36,7 +37,8 @@ from grokadd.storage.new_models import new_model
 from grokadd.storage.records import Evaluation, RunResult
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
-from grokadd.tasks.splits import only, stacked
+from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.splits import only, stacked, trial_sequences
 from grokadd.tasks.task import Problems, Task
 from grokadd.tasks.typed import TypedProblems, read_typed
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
@@ -81,10 +83,20 @@ class Run:
         """What the model was trained on, with its tokens."""
         return self.plan.task
 
-    @property
+    @cached_property
+    def _trial(self) -> Sequences:
+        return trial_sequences(self.task)
+
+    @cached_property
     def network(self) -> Model:
         """`model`, with the methods that scoring and analysis ask of any model."""
-        return as_model(self.model, self.task)
+        if isinstance(self.model, Model):
+            return self.model
+        return as_model(self.model, self.task, self._trial)
+
+    def _check_answers(self) -> None:
+        if self.plan.user.model is not None:
+            check_answers(self.network, self.task, self._trial, self.step)
 
     def _transformer(self, wanted: str) -> Transformer:
         if not isinstance(self.model, Transformer):
@@ -109,6 +121,7 @@ class Run:
             The model's answer to each; None where it gives no number.
         """
         operands = read_typed(self.task, problems).operands
+        self._check_answers()
         return decode(TorchEngine(self.network), self.task, operands)
 
     def encode(self, problems: Iterable[str]) -> torch.Tensor:
@@ -295,6 +308,6 @@ def read_run(path: Path, plan: RunPlan, step: int | None = None) -> Run:
                 f"the weights in {path} do not fit this model; give the one that it had"
             ) from None
         raise DamagedFile(f"the weights in {path} do not fit its {CONFIG}; restore it") from None
-    return Run(
-        path, model, history, result, plan, embeddings, latest if step is None else int(step)
-    )
+    run = Run(path, model, history, result, plan, embeddings, latest if step is None else int(step))
+    run._check_answers()
+    return run

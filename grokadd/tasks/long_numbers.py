@@ -5,12 +5,13 @@ to test, one to validation and eight to training. So no draw of one split can be
 """
 
 import random
+from collections.abc import Collection
 
 import numpy as np
 
 from grokadd.tasks.names import CELLS, IMBALANCED_MIX
 from grokadd.tasks.spelling import BEYOND, Spelled
-from grokadd.tasks.task import Problems, exact_integers
+from grokadd.tasks.task import Marks, Problems, exact_integers
 from grokadd.tasks.three_digits import ThreeDigits
 from smoothrate._runkit.seeds import derive_seed
 
@@ -58,6 +59,18 @@ class LongNumbers(Spelled):
         length = self.groups.index(group) + 1
         source = random.Random(int(rng.integers(2**63)))  # NumPy draws no more than 64 bits
         return exact_integers(_draw(length, "train", seed, source) for _ in range(size))
+
+    def may_draw(self, problems: Problems, groups: Collection[str], seed: int) -> Marks:
+        """Which of `problems` training on these groups can draw."""
+        if problems.shape[1] != 2:
+            return np.zeros(len(problems), bool)
+        drawn = (
+            min(a, b) >= 0
+            and f"{len(str(max(a, b)))}d" in groups
+            and (b - derive_seed(seed, a, b // 10)) % 10 in _PLACES["train"]
+            for a, b in problems.tolist()
+        )
+        return np.fromiter(drawn, bool, len(problems))
 
     def beyond(self, seed: int) -> dict[str, Problems]:
         lengths = range(self.digits + 1, self.digits + BEYOND + 1)

@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grokadd.tasks.names import CELLS, OPERANDS
+from grokadd.tasks.sequences import Sequences
 from grokadd.tasks.task import Count, Marks, Problems, Task, count
 
 Grouped = dict[str, Problems]  # by group, in the order of the task's groups
+
+_TRIED = 128
 
 
 def _shuffle_keys(ids: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
@@ -29,11 +32,21 @@ def shuffled_pairs(first: range, second: range, seed: int) -> Problems:
     return problems
 
 
+def among(problems: Problems, known: Problems) -> Marks:
+    """Which of `problems` are rows of `known`."""
+    if problems.shape[1:] != known.shape[1:] or not len(problems) or not len(known):
+        return np.zeros(len(problems), bool)
+    low = min(int(problems.min()), int(known.min()))
+    span = max(int(problems.max()), int(known.max())) - low + 1
+    if max(span ** problems.shape[1], abs(low)) < 2**62:  # a row fits in one integer
+        places = span ** np.arange(problems.shape[1])
+        return np.isin(*((rows.astype(np.int64) - low) @ places for rows in (problems, known)))
+    listed = set(map(tuple, known.tolist()))
+    return np.array([tuple(row) in listed for row in problems.tolist()])
+
+
 def count_unmirrored(problems: Problems, correct: Marks, trained: Problems) -> Count:
-    """Over the pairs, of operands below `OPERANDS`, whose mirror image was not trained on."""
-    seen = np.zeros((OPERANDS, OPERANDS), bool)
-    seen[trained[:, 0], trained[:, 1]] = True
-    return count(correct[~seen[problems[:, 1], problems[:, 0]]])
+    return count(correct[~among(problems[:, ::-1], trained)])
 
 
 def kept_size(size: int, fraction: float) -> int:
@@ -55,6 +68,13 @@ def only(grouped: Grouped, groups: Collection[str]) -> Grouped:
 
 def stacked(grouped: Grouped) -> Problems:
     return np.concatenate(list(grouped.values()))
+
+
+def trial_sequences(task: Task) -> Sequences:
+    """Some problems of every group, to try a user's model on."""
+    each = -(-_TRIED // len(task.groups))
+    rows = (task.problems("validation", group, 0) for group in task.groups)
+    return task.encode(np.concatenate([group[np.arange(each) % len(group)] for group in rows]))
 
 
 def counts_by_group(grouped: Grouped, correct: Marks) -> dict[str, Count]:

@@ -1,6 +1,7 @@
 """Updates and evaluations. No I/O: `experiments/single_run.py` decides when to save."""
 
 import math
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -13,12 +14,15 @@ from grokadd.analysis.progress_measures import FourierMeasures, cross_entropy, f
 from grokadd.analysis.scoring import mark, mean_loss
 from grokadd.config.plan import RunPlan
 from grokadd.models.engines import Engine
+from grokadd.models.model import Model
+from grokadd.models.user_model import check_answers
 from grokadd.storage.checkpoints import Checkpoint, Progress, Tensors
+from grokadd.storage.new_models import new_model
 from grokadd.storage.records import Evaluation, SplitScores
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
 from grokadd.tasks.sequences import Sequences
-from grokadd.tasks.splits import counts_by_group, only, stacked
+from grokadd.tasks.splits import counts_by_group, only, stacked, trial_sequences
 from grokadd.tasks.task import Problems
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
@@ -132,7 +136,7 @@ class Trainer:
     def record_loss(self, loss: float) -> None:
         self.progress.losses.append(loss)
         weights = torch.stack([parameter.detach().sum() for parameter in self.model.parameters()])
-        if not math.isfinite(loss + weights.sum().item()):
+        if not math.isfinite(loss + abs(weights.sum().item())):
             self.progress.ending = "diverged"
 
     @property
@@ -160,11 +164,20 @@ class Trainer:
         cast(FourierMeasures, row).update(measures)
 
     def _weight_norm(self) -> float:
-        return math.hypot(*(p.detach().double().norm().item() for p in self.model.parameters()))
+        weights = (p.detach().abs() if p.is_complex() else p for p in self.model.parameters())
+        return math.hypot(*(p.detach().double().norm().item() for p in weights))
+
+    @cached_property
+    def _trial(self) -> tuple[Sequences, Model]:
+        """Problems to try a user's model on, and a second model to open its weights in."""
+        return trial_sequences(self.task), new_model(self.plan).to(self.model.device)
 
     def evaluate(self) -> Progress:
         """Add a row to the history, and note whether the run ends here."""
         progress, plan = self.progress, self.plan
+        if plan.user.model is not None:
+            sample, reopened = self._trial
+            check_answers(self.model, self.task, sample, progress.step, reopened)
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         embedding = self.model.number_embeddings(self.task.number_tokens)
         row: Evaluation = {
