@@ -1,14 +1,22 @@
 PYTHON ?= python3
+OUT ?= runs
+DEVICE := cuda
 BIN := .venv/bin
 # By default they spin, and take the cores from the other test process.
 IDLE_THREADS_SLEEP := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
-.PHONY: setup run test check-results benchmarks gpu-check
+.PHONY: setup run test check-results benchmarks gpu-bundle gpu-check
+
+# Named after its Python, so that another Python gets a new environment.
+MADE_BY := .venv/.made-by-$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 
 setup: .venv/.ready
 
-.venv/.ready: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(MADE_BY):
+	$(PYTHON) -m venv --clear .venv
+	touch $@
+
+.venv/.ready: pyproject.toml constraints.txt $(MADE_BY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
@@ -29,6 +37,13 @@ check-results: setup
 benchmarks: setup
 	$(BIN)/python -m benchmarks
 
+# Pure Python, so it serves any machine: what a stock PyTorch image lacks, or may have too old.
+gpu-bundle:
+	rm -rf .gpu-bundle
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --target .gpu-bundle \
+		--no-deps --no-compile --only-binary=:all: --implementation py --abi none --platform any \
+		chardet docstring-parser filelock loky typeguard typing-extensions tyro
+
 # It installs nothing, so that it needs no network and keeps the machine's own torch.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check --out "$(OUT)" --device $(DEVICE)

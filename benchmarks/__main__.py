@@ -7,18 +7,17 @@ import torch
 
 from benchmarks import (
     addition,
-    compilers,
     fourier,
     modular,
     piecewise,
     rate,
     readers,
-    released,
     scaling,
     stacks,
+    steps,
 )
-from benchmarks.timing import COLUMNS, Setup, Skipped
-from smoothrate._runkit.checks import check_choice, check_integer
+from benchmarks.timing import COLUMNS, Disagreement, Setup, Skipped
+from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.command import run_command
 from smoothrate._runkit.presentation import table
 from smoothrate._runkit.threads import core_count, limit_threads
@@ -30,13 +29,10 @@ GROUPS = {
     "sweep": (COLUMNS, rate.sweep),
     "trained": (COLUMNS, rate.trained),
     "piecewise": (COLUMNS, piecewise.against_torch),
-    "step": (COLUMNS, addition.step),
+    "step": (COLUMNS, steps.with_dropout),
+    "muon-step": (COLUMNS, steps.with_muon),
     "modular": (COLUMNS, modular.step),
     "grokking": (modular.GROKKING_COLUMNS, modular.time_to_grok),
-    "released": (COLUMNS, released.step),
-    "compilation": (COLUMNS, released.compilation),
-    "torch-compile": (COLUMNS, compilers.against_torch_compile),
-    "jax": (COLUMNS, compilers.against_jax),
     "graphs": (COLUMNS, stacks.graphs),
     "stack": (COLUMNS, stacks.many_seeds),
     "accuracy": (COLUMNS, addition.time_to_accuracy),
@@ -79,8 +75,8 @@ def main(flags: Flags) -> None:
     for name in flags.only:
         check_choice("a group", name, GROUPS)
     if flags.device == "cuda" and not torch.cuda.is_available():
-        print(f"skipped, as torch sees no GPU: {', '.join(flags.only)}")
-        return
+        raise InputError("device is 'cuda', and torch sees no GPU; give --device cpu")
+    failed = False
     tables: dict[tuple[str, ...], list[list[str]]] = {}
     for name in flags.only:
         columns, measure = GROUPS[name]
@@ -92,7 +88,11 @@ def main(flags: Flags) -> None:
                     tables.setdefault(columns, []).append(row)
         except Skipped as reason:
             print(f"skipped {name}: {reason}")
+        except Disagreement as reason:
+            print(f"failed {name}: {reason}")
+            failed = True
     print("\n\n".join(table(columns, rows) for columns, rows in tables.items()))
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

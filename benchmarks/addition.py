@@ -1,4 +1,4 @@
-"""Training and scoring at (64, 4), beside torch's stock layers."""
+"""Time to accuracy and scoring at (64, 4), beside torch's stock layers."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -39,7 +39,6 @@ from smoothrate._runkit.threads import limit_threads
 GOAL = 0.999
 PEER_ARCHITECTURE, PEER_RATE = "prenorm", 0.01  # see docs/benchmarks.md for the search
 _PEER_BATCH, _PEER_BUDGETS = 256, (3, 4, 6, 8, 10)  # the budgets are multiples of our time
-_STEP_BATCH = 512
 _PLAN = resolve({})
 _TASK = _PLAN.task
 
@@ -61,56 +60,21 @@ def open_trainer(setup: Setup, **settings: object) -> Iterator[Trainer]:
         yield Trainer(plan, engine, Ranks(torch.device(setup.device)))
 
 
-def _tokens(problems: Problems, device: str, length: int = 0) -> Tensor:
-    rows = _TASK.encode(problems).tokens
-    rows = np.pad(rows, ((0, 0), (0, max(0, length - rows.shape[1]))), constant_values=PAD)
-    return torch.from_numpy(rows).long().to(device)
+def _tokens(problems: Problems, device: str) -> Tensor:
+    return torch.from_numpy(_TASK.encode(problems).tokens).long().to(device)
 
 
 def stock_step(
     model: StockTransformer, adam: torch.optim.AdamW, tokens: Tensor, answer_only: bool
-) -> None:
+) -> Tensor:
+    """Returns the loss for each token that is not padding."""
     adam.zero_grad()
     with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
-        (model.train().summed_loss(tokens, answer_only) / len(tokens)).backward()
+        loss = model.train().summed_loss(tokens, answer_only)
+    (loss / len(tokens)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
     adam.step()
-
-
-def step(setup: Setup) -> Iterator[list[str]]:
-    problems = np.random.default_rng(0).choice(problems_of("train"), _STEP_BATCH)
-    exact = _new_model("paper").to(setup.device)  # masks differ, so compare without any
-    expected = (
-        StockTransformer(exact)
-        .summed_loss(_tokens(problems, "cpu", _TASK.max_length), False)
-        .item()
-    )
-    with open_engine(exact, setup.threads) as engine:
-        (batch,) = engine.batches([_TASK.encode(problems).scoring(answer_only=False)])
-        found = engine.summed_loss(batch, 0).item()
-    require_agreement("loss", abs(found / expected - 1), 1e-5 if setup.device == "cpu" else 1e-2)
-
-    def stock(model: Transformer, length: int) -> Callable[[], None]:
-        peer = StockTransformer(model).to(setup.device)
-        adam = torch.optim.AdamW(peer.parameters(), 1e-4, fused=True)
-        tokens = _tokens(problems, setup.device, length)
-
-        def work() -> None:
-            torch.set_num_threads(setup.threads)  # our engine holds the caller's at 1
-            stock_step(peer, adam, tokens, answer_only=False)
-            torch.set_num_threads(1)
-
-        return work
-
-    with open_trainer(setup, recipe="paper", batch=_STEP_BATCH) as trainer:
-        contestants: list[Callable[[], object]] = [
-            partial(trainer.train_block, 1),
-            *(stock(cast(Transformer, trainer.model), n) for n in (_TASK.max_length, 0)),
-        ]
-        ours, *peers = race(3 * setup.rounds, *contestants, at_least=0.8)
-    for peer, padding, target in zip(peers, ("20", "the longest"), (4, 2), strict=True):
-        name = f"addition step, paper recipe, batch {_STEP_BATCH}"
-        yield row(name, f"stock layers, padded to {padding}", ours, peer, target)
+    return loss.detach() / (tokens[:, 1:] != PAD).sum()
 
 
 def _passes(marks_of: Callable[[Problems], np.ndarray]) -> tuple[bool, float]:
@@ -215,5 +179,6 @@ def scoring(setup: Setup) -> Iterator[list[str]]:
         for reply, (t, a, b) in zip(peer.output, spans, strict=True)
     ]
     with open_engine(model, setup.threads) as engine:
-        require_agreement("scoring", (mark(engine, _TASK, part) != right).sum(), 0)
+        # Rounding may break a near tie between two tokens either way.
+        require_agreement("scoring", (mark(engine, _TASK, part) != right).mean(), 1e-4)
     yield row("scoring 100,000 problems", "token by token", mine, peer, 5, len(test) / len(part))

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import finufft
 import numpy as np
 
-from benchmarks.timing import Setup, race, require_agreement, row, seconds_of
+from benchmarks.timing import Setup, race, require_agreement, require_package, row, seconds_of
 from smoothrate._runkit.threads import limit_threads, over_ranges
 from smoothrate.functions.fourier import FourierBasis
 from smoothrate.functions.spaces import (
@@ -75,6 +74,8 @@ def numpy_peer(case: Case, threads: int) -> Callable[[Floats, int], Floats]:
 
 def finufft_peer(case: Case, threads: int) -> Callable[[float], Floats]:
     """A type-2 transform of the same series, written in complex exponentials."""
+    import finufft
+
     r, reach = case.frequencies, np.abs(case.frequencies).max(axis=0)
     modes = np.zeros(2 * reach + 1, complex)
     for signs in itertools.product((1, -1), repeat=len(reach)):
@@ -107,6 +108,7 @@ def against_numpy(setup: Setup) -> Iterator[list[str]]:
 
 
 def against_finufft(setup: Setup) -> Iterator[list[str]]:
+    require_package("finufft")
     box, line = Anisotropic.from_offsets([1.2, 1.5, 2]), Mixed([[1]])
     cases = [(DEFAULT, DEFAULT_TERMS), (box, 10**4), (box, 3 * 10**4)]
     cases += [(Anisotropic([[1.2], [1.5]]), 10**4), (line, 255), (line, 1023)]

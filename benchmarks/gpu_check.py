@@ -1,79 +1,112 @@
-"""Try the GPU path within eight minutes, and write what happened to one small file."""
+"""Try the GPU path within eight minutes, and write what happened to one small file.
 
+It imports only the standard library, so that it can report on a machine that lacks something.
+"""
+
+import argparse
+import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
 
-import torch
-
-from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.command import run_command
-
-_ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parent.parent
+BUNDLE = ROOT / ".gpu-bundle"  # `make gpu-bundle` fills it
+REPORT = "gpu-check.md"
 _KEPT_CHARACTERS = 6000  # of the end of each stage's output
-_GROUPS = ("graphs", "stack", "step", "scoring")
+
+_MACHINE = """
+import importlib, sys, torch
+print("Python", sys.version.split()[0])
+for name in "torch numpy scipy numba matplotlib safetensors pytest tyro loky chardet".split():
+    print(name, getattr(importlib.import_module(name), "__version__", ""))
+if sys.argv[1] == "cuda":
+    print(torch.cuda.get_device_name(), "with CUDA", torch.version.cuda)
+"""
 # Test accuracy in float32 is 99.9%; far less means that bfloat16 or the GPU path is at fault.
 _DEFAULT_RUN = """
-import sys, grokadd, torch
-run = grokadd.train(sys.argv[1], device="cuda", progress=False)
+import sys, grokadd
+run = grokadd.train(sys.argv[2], device=sys.argv[1], progress=False)
 accuracy = run.result["test"]["accuracy"]
 print(f"test accuracy {accuracy:.3%} after {run.result['wall_seconds']:.0f} s")
-print("bfloat16:", torch.cuda.is_bf16_supported(including_emulation=False))
 sys.exit(accuracy < 0.99)
 """
 
 
-@dataclass(frozen=True)
-class Flags:
-    """Run the agreement tests, the default run and the benchmarks on a GPU."""
-
-    out: Path = Path("runs/gpu-check.md")
-    """The file to write."""
+class Stage(NamedTuple):
+    title: str
+    seconds: float
+    arguments: list[str]  # of Python
 
 
-def run_stage(title: str, limit: float, *arguments: str) -> tuple[bool, str]:
-    """Run Python for at most `limit` seconds. Returns whether it passed, and its section."""
+def stages(device: str, scratch: str) -> list[Stage]:
+    tests = ["-m", "pytest", "-q", "--tb=line", "-m", "gpu", "--continue-on-collection-errors"]
+    benchmark = ["-m", "benchmarks", "--device", device, "--rounds", "1", "--only"]
+    return [
+        Stage("The machine", 30, ["-c", _MACHINE, device]),
+        Stage("Agreement tests", 150, tests),
+        Stage("The default run", 90, ["-c", _DEFAULT_RUN, device, scratch]),
+        *(
+            Stage(f"The benchmark `{group}`", seconds, [*benchmark, group])
+            for group, seconds in {"graphs": 30, "stack": 50, "step": 50, "scoring": 60}.items()
+        ),
+    ]
+
+
+def run_stage(stage: Stage) -> tuple[bool, str]:
+    """Whether it passed, and its section of the report."""
+    paths = [str(ROOT), str(BUNDLE), *filter(None, [os.environ.get("PYTHONPATH")])]
     start = time.monotonic()
-    try:
-        done = subprocess.run(
-            [sys.executable, "-u", *arguments],
-            cwd=_ROOT,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=limit,
-        )
-        verdict, output = "failed" if done.returncode else "passed", done.stdout
-    except subprocess.TimeoutExpired as late:
-        verdict, output = "ran out of time", late.stdout or b""
-    text = output.decode(errors="replace")[-_KEPT_CHARACTERS:].strip()
-    heading = f"{title}: {verdict} ({time.monotonic() - start:.0f} s)"
+    # A pipe would be held open by the workers of a stage that ran out of time.
+    with TemporaryFile() as output:
+        try:
+            failed = subprocess.call(
+                [sys.executable, "-u", *stage.arguments],
+                cwd=ROOT,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                timeout=stage.seconds,
+            )
+            verdict = "failed" if failed else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "ran out of time"
+        output.seek(0)
+        text = output.read().decode(errors="replace")[-_KEPT_CHARACTERS:].strip()
+    heading = f"{stage.title}: {verdict} ({time.monotonic() - start:.0f} s)"
     print(heading, file=sys.stderr)
     return verdict == "passed", f"## {heading}\n\n```\n{text}\n```\n"
 
 
-def main(flags: Flags) -> None:
-    if not torch.cuda.is_available():
-        raise InputError("torch sees no GPU; run this where it sees one")
-    flags.out.parent.mkdir(parents=True, exist_ok=True)
-    sections = [f"# {torch.cuda.get_device_name()}, torch {torch.__version__}\n"]
+def check(chosen: list[Stage], report: Path) -> bool:
+    """Run every stage, whatever became of the ones before. Returns whether all passed."""
+    report.parent.mkdir(parents=True, exist_ok=True)
+    sections, all_passed = ["# The GPU check\n"], True
+    for stage in chosen:
+        passed, section = run_stage(stage)
+        all_passed &= passed
+        sections.append(section)
+        report.write_text("\n".join(sections), encoding="utf-8")
+    return all_passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description="Run the agreement tests, the default run and the benchmarks on a GPU.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs"), help=f"the folder of {REPORT}")
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses the check"
+    )
+    flags = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        stages = [  # their limits add up to 450 s
-            ("Agreement tests", 180, ["-m", "pytest", "-q", "--tb=line", "-k", "cuda or gpu"]),
-            ("The default run", 90, ["-c", _DEFAULT_RUN, scratch]),
-            ("Benchmarks", 180, ["-m", "benchmarks", "--device", "cuda", "--only", *_GROUPS]),
-        ]
-        all_passed = True
-        for title, limit, arguments in stages:
-            passed, section = run_stage(title, limit, *arguments)
-            all_passed &= passed
-            sections.append(section)
-            flags.out.write_text("\n".join(sections), encoding="utf-8")
-    print(f"Report: {flags.out}")
+        all_passed = check(stages(flags.device, scratch), flags.out / REPORT)
+    print(f"Report: {flags.out / REPORT}")
     sys.exit(0 if all_passed else 1)
 
 
 if __name__ == "__main__":
-    run_command("benchmarks.gpu_check", Flags, main)
+    main()

@@ -1,4 +1,4 @@
-"""The `study` recipe in JAX, with the loss, its gradient and the optimiser in one `jit`."""
+"""The paper's model in JAX, with the loss, its gradient and the optimiser in one `jit`."""
 
 from typing import Any, cast
 
@@ -39,7 +39,7 @@ class JaxSteps:
         self.state = (weights, momenta, means, squares)
         self._step = jax.jit(self._update, donate_argnums=0)
 
-    def _loss(self, weights: Arrays, tokens: Array, scored: Array) -> Array:
+    def _loss(self, weights: Arrays, tokens: Array, scored: Array, key: Array) -> Array:
         config, (batch, length) = self.model.config, scored.shape
 
         def linear(x: Array, name: str) -> Array:
@@ -49,14 +49,27 @@ class JaxSteps:
             unit = jax.nn.standardize(x, epsilon=1e-5)
             return unit * weights[name + ".weight"] + weights[name + ".bias"]
 
-        x = weights["embedding.weight"][tokens[:, :-1]] + self.model.positions[:length].numpy()
-        x = x.reshape(batch * length, -1)
+        keys = iter(jax.random.split(key, 4 * config.layers))
+
+        def drop(x: Array) -> Array:
+            if not config.dropout:
+                return x
+            kept = jax.random.bernoulli(next(keys), 1 - config.dropout, x.shape)
+            return x * kept / (1 - config.dropout)
+
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / config.head_width**0.5
+            pattern = jax.nn.softmax(scores, where=np.tri(length, dtype=bool))
+            return jnp.einsum("bhqk,bkhd->bqhd", drop(pattern), v)
+
+        x = config.embedding_factor * weights["embedding.weight"][tokens[:, :-1]]
+        x = (x + self.model.positions[:length].numpy()).reshape(batch * length, -1)
         for layer in (f"layers.{index}." for index in range(config.layers)):
             qkv = linear(x, layer + "qkv").reshape(batch, length, 3, config.heads, -1)
-            mixed = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
-            x = norm(x + linear(mixed.reshape(x.shape), layer + "out"), layer + "norm1")
-            hidden = jax.nn.gelu(linear(x, layer + "up"), approximate=False)
-            x = norm(x + linear(hidden, layer + "down"), layer + "norm2")
+            mixed = attend(*jnp.unstack(qkv, axis=2)).reshape(x.shape)
+            x = norm(x + drop(linear(mixed, layer + "out")), layer + "norm1")
+            hidden = drop(jax.nn.gelu(linear(x, layer + "up"), approximate=False))
+            x = norm(x + drop(linear(hidden, layer + "down")), layer + "norm2")
         log_chances = jax.nn.log_softmax(linear(x, "head")).reshape(batch, length, -1)
         true = jnp.take_along_axis(log_chances, tokens[:, 1:, None], axis=2)[..., 0]
         return -(true * scored).sum() / scored.sum()
@@ -65,7 +78,8 @@ class JaxSteps:
         self, state: tuple[Arrays, ...], tokens: Array, scored: Array, lr: Array, count: Array
     ) -> tuple[tuple[Arrays, ...], Array]:
         recipe, (weights, momenta, means, squares) = self.recipe, map(dict, state)
-        loss, gradients = jax.value_and_grad(self._loss)(weights, tokens, scored)
+        key = jax.random.key(count.astype(int), impl="rbg")  # its fastest generator
+        loss, gradients = jax.value_and_grad(self._loss)(weights, tokens, scored, key)
         norm = jnp.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
         clipping = jnp.minimum(1, recipe.clip / (norm + 1e-6))
         for kind, momentum in momenta.items():

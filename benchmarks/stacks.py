@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.addition import stock_step
 from benchmarks.stock import StockTransformer
-from benchmarks.timing import Setup, race, require_agreement, row
+from benchmarks.timing import Disagreement, Setup, race, require_agreement, row
 from grokadd.config.plan import resolve
 from grokadd.experiments.stacked_runs import LARGEST_STACK
 from grokadd.models.engines import TorchEngine
@@ -30,7 +30,7 @@ def graphs(setup: Setup) -> Iterator[list[str]]:
     replayed, eager = _trainer(setup.device), _trainer(setup.device, graphs=False)
     ours, peer = race(setup.rounds, replayed.train_block, eager.train_block)
     if not cast(Stack, replayed.stepper).replays:
-        raise SystemExit("the step was not replayed, so it would be timed against itself")
+        raise Disagreement("the step was not replayed, so it would be timed against itself")
     require_agreement("loss", abs(ours.output.item() / peer.output.item() - 1), 1e-2)
     yield row(f"{BLOCK} study steps, as a CUDA graph", "eager steps", ours, peer, None)
 

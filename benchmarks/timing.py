@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import psutil
@@ -17,6 +18,10 @@ COLUMNS = ("work", "beside", "ours", "peer", "ratio (range)", "target", "MiB, ou
 
 class Skipped(Exception):
     """A group cannot run here. The message says why."""
+
+
+class Disagreement(Exception):
+    """A group's contestants do not do what it says, so their times cannot be compared."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,11 @@ def row(
     ]
 
 
+def require_package(name: str) -> None:
+    if find_spec(name) is None:
+        raise Skipped(f'it needs {name}: pip install ".[benchmarks]"')
+
+
 def require_agreement(what: str, difference: float, tolerance: float) -> None:
     if not difference <= tolerance:
-        raise SystemExit(f"{what}: outputs differ by {difference:g}, over {tolerance:g}")
+        raise Disagreement(f"{what}: outputs differ by {difference:g}, over {tolerance:g}")

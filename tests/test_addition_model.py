@@ -325,7 +325,7 @@ def test_a_torch_step_reads_nothing_back_from_its_device():
     assert model.head.weight.grad.shape == (105, 16)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.gpu
 def test_a_cuda_step_never_synchronises():
     model = new_model("prenorm", width=64, layers=4).cuda()
     engine, optimizer = TorchEngine(model), Optimizer(model, FAST)

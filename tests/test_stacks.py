@@ -35,7 +35,6 @@ RECIPES = {
     "frozen": {"recipe": "study", "dropout": 0.2, "curriculum": "frozen", "layers": 2},
     "adamw": {"recipe": "paper", "lr": 1e-3},
 }
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def new_trainer(device="cpu", **settings):
@@ -117,7 +116,7 @@ def test_a_faulty_replay_is_noticed_and_leaves_no_trace(fault, caplog):
     assert torch.equal(weights(trainer.model), weights(eager.model))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_gpu_replays_its_step_without_synchronising(name):
     trainer = new_trainer("cuda", **RECIPES[name])
