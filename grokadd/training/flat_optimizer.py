@@ -87,10 +87,9 @@ class FlatOptimizer:
         gradient, beta2 = gradient[:, self._adamw_span], self.recipe.beta2
         self._mean.lerp_(gradient, 1 - BETA1)
         self._square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        steps = self._steps.add_(1).double()  # in float32, 1 − β₂ keeps only four digits
-        owners = self._owners.expand_as(gradient)
-        mean_bias = (1 - BETA1**steps).float().gather(1, owners)
-        square_bias = (1 - beta2**steps).float().gather(1, owners)
+        # Freezing is for good, so a model's free parameters have all taken the same steps.
+        steps = self._steps.add_(1).amax(1, keepdim=True).double()  # float32 would blur 1 − β₂
+        mean_bias, square_bias = (1 - BETA1**steps).float(), (1 - beta2**steps).float()
         scale = (self._square / square_bias).sqrt_().add_(EPSILON).mul_(mean_bias)
         rates = lr * self._lr_factors
         weights = self.weights[:, self._adamw_span].mul_(1 - rates * self.recipe.weight_decay)

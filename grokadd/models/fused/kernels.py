@@ -115,12 +115,22 @@ def drop(x: Array32, keys: Keys, rate: float32, out: Array32) -> None:
 
 
 @kernel
-def drop_in_place(x: Array32, keys: Keys, rate: float32) -> None:
-    """`drop` would not vectorise with `out` as `x`."""
+def drop_both(x: Array32, y: Array32, keys: Keys, rate: float32) -> None:
+    """In place, with one mask."""
     for i in range(len(x)):
         key = keys[i]
         for j in range(x.shape[1]):
-            x[i, j] *= _keep(key, j, rate)
+            factor = _keep(key, j, rate)
+            x[i, j] *= factor
+            y[i, j] *= factor
+
+
+@kernel
+def fill_mask(out: Array32, keys: Keys, rate: float32) -> None:
+    for i in range(len(out)):
+        key = keys[i]
+        for j in range(out.shape[1]):
+            out[i, j] = _keep(key, j, rate)
 
 
 def add_rows(d_out: Array32, d_bias: Array32) -> None:

@@ -192,8 +192,7 @@ class Pass:
         out, keep = self.take(count, self.config.width), NOTHING
         if self.dropout:
             keep = self.take(*weights.shape)
-            keep.fill(1)
-            kernels.drop_in_place(keep, self._next_keys(), self.dropout)
+            kernels.fill_mask(keep, self._next_keys(), self.dropout)
         layout = (rows.paths, rows.sequence, rows.position, keep)
         kernels.attend(qkv, *layout, weights, out, *self.head_lanes)
 
@@ -209,9 +208,7 @@ class Pass:
         slope = (self.take if self.gradients else self.spare)(*hidden.shape)
         kernels.gelu(hidden, slope, self.hidden_piece)
         if self.dropout:
-            keys = self._next_keys()
-            for values in (hidden, slope):
-                kernels.drop_in_place(values, keys, self.dropout)
+            kernels.drop_both(hidden, slope, self._next_keys(), self.dropout)
 
         def backward(d: Array32, projection_backward: Backward, addend: Array32) -> Array32:
             return product_backward(projection_backward(d, factor=slope), addend=addend)
