@@ -48,6 +48,13 @@ def test_a_collapse_is_reported_when_the_rise_cannot_be_timed():
     assert (found.kind, found.collapses) == ("too early to time", (Collapse(3, None, 0, 0),))
 
 
+def test_a_fall_to_chance_on_two_classes_is_a_collapse():
+    test = fallen(0.5 + 0.4 * TEST, 0.5, 9000, 9100)
+    assert ga.measure_grokking(STEPS, 0.5 + TRAIN / 2, test).collapses == (
+        Collapse(9000, 9100, 1, 0.5),
+    )
+
+
 def test_sampling_noise_is_no_collapse():
     rng = np.random.default_rng(0)
     noisy = (rng.binomial(200, 0.7 * curve) / 200 for curve in (TRAIN, TEST))
@@ -74,6 +81,7 @@ def test_evaluations_on_a_log_scale():
         ({"test": ["a", "b", "c"]}, "test is not a flat list"),
         ({"test": None}, "test is not a flat list"),
         ({"test": [0, np.nan, 1]}, "NaN"),
+        ({"chance": 50}, "chance is 50"),
     ],
 )
 def test_refusals(changed, words):

@@ -1,24 +1,33 @@
 """When accuracy rises and how suddenly, in training and in test.
 
-As in Miller et al. (arXiv 2402.08946), an error function is fitted to each curve. Ours runs from
-0 to a fitted ceiling: a fixed one would mistake a low plateau for a slow rise. A curve has a rise
-only if it gets past one half. Evaluations during a collapse are left out of the fit, so it is the
-first rise that is measured.
+Accuracy is counted from the chance level. Evaluations during a collapse are left out, and what
+remains is cut at its plateaus. As in Miller et al. (arXiv 2402.08946), an error function is then
+fitted to each rise. Ours has a fitted ceiling: a fixed one would mistake a low plateau for a slow
+rise. A curve has no rise unless it gets half way from chance to 1.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import least_squares
+from scipy.ndimage import median_filter
+from scipy.optimize import isotonic_regression, least_squares
 from scipy.special import ndtr, ndtri
 
 from grokadd.analysis.spectra import Floats
-from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.checks import InputError, check_real
 
-DELAYED = 2.0  # the test's midpoint is this many times the training's, or more
+DELAYED = 2.0  # a test midpoint of this many times the training's is late
 ABRUPT = 2.0  # the rise takes under 1/this of the steps before its midpoint
 _RISEN, _MEMORISED = 0.5, 0.9
+_LEAST_WAIT = 0.1  # after memorising, as a share of the steps that it took
+_CHANCES = (0.08, 0.85)  # an opening level below these is as good as 0, and above them is learned
+_COIN = 0.55  # no task with balanced classes has a higher chance level
+# Two rises are separate if each has this share of the whole gain, and their midpoints are this
+# many times their two durations apart.
+_LEAST_RISE, _APART = 0.15, 1.5
 # A collapse is a fall from the best accuracy so far: a deep one, or a smaller one that lasts.
 _DEEP_FALL, _LASTING_FALL, _LASTING_EVALUATIONS = 0.45, 0.25, 5
 _RECOVERED = 0.9  # of the best accuracy before the collapse
@@ -27,10 +36,11 @@ _TEN_TO_NINETY = 2 * float(ndtri(0.9))
 
 @dataclass(frozen=True)
 class Rise:
-    """An error function fitted to one accuracy curve."""
+    """An error function fitted to one rise of an accuracy curve."""
 
     midpoint: float  # the step at which the fitted curve is half way up
     duration: float  # steps from 10% to 90% of the way
+    height: float = 1.0  # the accuracy gained
 
     @property
     def sharpness(self) -> float:
@@ -48,9 +58,28 @@ class Collapse:
     lowest_test: float
 
 
-def _collapsed(accuracy: Floats) -> NDArray[np.bool_]:
+def _steady(accuracy: Floats) -> Floats:
+    """A running median, of more evaluations the more there are. It leaves a clean rise as it is."""
+    return median_filter(accuracy, 3 + 2 * min(len(accuracy) // 50, 3), mode="nearest")
+
+
+def _opening_level(test: Floats) -> float:
+    """The chance level: where test accuracy rests from its first evaluation on, or else 0."""
+    start = np.median(test[:3])
+    opening = test[: np.argmax(np.r_[_steady(test), np.inf] > start + (1 - start) / 4)]
+    if len(opening) < 3:
+        return 0.0
+    opening = opening[: np.clip(len(opening) // 3, 3, 9)]
+    level = float(np.median(opening))
+    noise = np.abs(np.diff(opening, 2)).mean()  # about twice the standard deviation
+    rests = level - test[0] <= min(level, 1 - level) / 10 + 1.5 * noise
+    return level if rests and _CHANCES[0] <= level <= _CHANCES[1] else 0.0
+
+
+def _collapsed(accuracy: Floats, chance: float) -> NDArray[np.bool_]:
     """Which evaluations lie between a collapse and its recovery."""
-    best, down = np.maximum.accumulate(accuracy), False
+    accuracy = (accuracy - chance) / (1 - chance)
+    best, down = np.maximum.accumulate(np.minimum(accuracy, _steady(accuracy))), False
     collapsed = np.zeros(len(accuracy), dtype=bool)
     for index in np.flatnonzero(best >= _RISEN):
         fall = best[index] - accuracy[index]
@@ -64,8 +93,8 @@ def _collapsed(accuracy: Floats) -> NDArray[np.bool_]:
     return collapsed
 
 
-def _collapses(steps: Floats, train: Floats, test: Floats) -> tuple[Collapse, ...]:
-    down = _collapsed(train) | _collapsed(test)
+def _collapses(steps: Floats, train: Floats, test: Floats, chance: float) -> tuple[Collapse, ...]:
+    down = _collapsed(train, chance) | _collapsed(test, chance)
     edges = np.flatnonzero(np.diff(np.r_[False, down, False]))
     return tuple(
         Collapse(
@@ -78,23 +107,59 @@ def _collapses(steps: Floats, train: Floats, test: Floats) -> tuple[Collapse, ..
     )
 
 
-def fit_rise(steps: ArrayLike, accuracy: ArrayLike) -> Rise | None:
-    """The first rise. It is never taken to be shorter than the gap between its evaluations."""
-    t, y = np.r_[0.0, np.asarray(steps)], np.r_[0.0, np.asarray(accuracy)]
-    if y.max() < _RISEN:
-        return None
-    crossing = max(int(np.argmax(y >= _RISEN)), int(np.argmax(t > 0)))
-    gap, crossed, end = t[crossing] - t[crossing - 1], t[crossing], t[-1]
-    standing = ~_collapsed(y)
-    t, y = t[standing], y[standing]
-    start = [crossed - gap / 2, max(2 * gap, t[-1] / 10), 0.99 * y.max()]
+def _plateaus(t: Floats, smooth: Floats) -> list[int]:
+    """The middle evaluations of stretches where a curve that never falls is far slower than before
+    and after. Its pace is the steps that it takes to cross a tenth of its whole gain."""
+    edges = np.linspace(0.02, 0.68, 67)[:, None] + np.arange(4) / 10
+    places = np.searchsorted(smooth, smooth[0] + (smooth[-1] - smooth[0]) * edges)
+    below, within, above = np.diff(t[places]).T
+    is_flat = (within > 3 * np.maximum(below, above)) & (places[:, 2] - places[:, 1] >= 3)
+    cuts: list[int] = []
+    for start, end in places[is_flat, 1:3]:
+        if not cuts or cuts[-1] < start:
+            cuts.append(int(start + end) // 2)
+    return cuts
+
+
+def _fit(t: Floats, y: Floats, floor: float, half: float, room: float) -> Rise:
+    """One rise from `floor`, which passes `half`. It takes at least the gap between evaluations."""
+    crossing = max(int(np.argmax(y >= half)), int(np.argmax(t > t[0])))
+    gap, end = t[crossing] - t[crossing - 1], t[-1]
+    heights = (0.98 * (half - floor), room)
+    height = np.clip(0.99 * (y.max() - floor), *heights)
     fit = least_squares(
-        lambda p: p[2] * ndtr(_TEN_TO_NINETY * (t - p[0]) / p[1]) - y,
-        start,
-        bounds=([0, gap, 0.49], [4 * end, 20 * end, 1]),
+        lambda p: floor + p[2] * ndtr(_TEN_TO_NINETY * (t - p[0]) / p[1]) - y,
+        [t[crossing] - gap / 2, max(2 * gap, (end - t[0]) / 10), height],
+        bounds=([t[0], gap, heights[0]], [4 * end, 20 * end, heights[1]]),
         x_scale=[end, end, 1],
     )
-    return Rise(*map(float, fit.x[:2]))
+    return Rise(*map(float, fit.x))
+
+
+def fit_rises(steps: Floats, accuracy: Floats, chance: float = 0.0) -> tuple[Rise, ...]:
+    """Each rise of one curve, in order."""
+    if _steady(accuracy).max() < (half := chance + _RISEN * (1 - chance)):
+        return ()
+    standing = ~_collapsed(accuracy, chance) | (np.arange(len(steps)) < 2)
+    t, y = np.r_[0.0, steps[standing]], np.r_[chance, accuracy[standing]]
+    smooth = np.maximum(isotonic_regression(y).x, chance)
+    cuts, least = _plateaus(t, smooth), _LEAST_RISE * (smooth[-1] - chance)
+    while cuts:
+        stages = pairwise([(0, chance), *((end, smooth[end]) for end in [*cuts, len(t) - 1])])
+        rises = tuple(
+            _fit(t[start : end + 1], y[start : end + 1], low, (low + high) / 2, 1 - low)
+            for (start, low), (end, high) in stages
+        )
+        apart = [
+            (b.midpoint - a.midpoint) / (a.duration + b.duration)
+            if min(a.height, b.height) > least
+            else 0
+            for a, b in pairwise(rises)
+        ]
+        if min(apart, default=np.inf) >= _APART:
+            return rises
+        del cuts[np.argmin(apart)]
+    return (_fit(t, y, chance, half, 1 - chance),)
 
 
 @dataclass(frozen=True)
@@ -102,14 +167,29 @@ class Grokking:
     """How a run learned, as `measure_grokking` describes it."""
 
     kind: str  # delayed, abrupt, gradual, memorised, not learned, or too early to time
-    train: Rise | None  # None if the curve never reached one half, or rose too early to time
+    train: Rise | None  # None if the curve never got half way, or rose too early to time
     test: Rise | None
     collapses: tuple[Collapse, ...] = ()
+    memorised_at: float | None = None  # the first step with a training accuracy of 90%
+    chance: float = 0.0
+    test_rises: tuple[Rise, ...] = ()  # all of them, of which `test` is one
 
     @property
     def delay(self) -> float | None:
-        """Steps between the two midpoints."""
-        return self.test.midpoint - self.train.midpoint if self.train and self.test else None
+        """Steps between the two midpoints. A run that never memorises has no delay."""
+        if self.train and self.test and self.memorised_at is not None:
+            return self.test.midpoint - self.train.midpoint
+        return None
+
+
+def _first_large(rises: tuple[Rise, ...]) -> Rise | None:
+    return next((rise for rise in rises if 3 * rise.height >= max(r.height for r in rises)), None)
+
+
+def _is_late(test: Rise, train: Rise, memorised_at: float) -> bool:
+    """Long after is measured by training's own time: its midpoint, or its rise if that is brief."""
+    long = min((DELAYED - 1) * train.midpoint, DELAYED * train.duration)
+    return test.midpoint >= max(train.midpoint + long, (1 + _LEAST_WAIT) * memorised_at)
 
 
 def _checked_series(name: str, values: ArrayLike) -> Floats:
@@ -146,17 +226,20 @@ def _checked_accuracy(name: str, accuracy: ArrayLike, count: int) -> Floats:
     return np.minimum(series, 1)
 
 
-def measure_grokking(steps: ArrayLike, train: ArrayLike, test: ArrayLike) -> Grokking:
-    """Time the first rise of training and of test accuracy, and find any collapses.
+def measure_grokking(
+    steps: ArrayLike, train: ArrayLike, test: ArrayLike, *, chance: float | None = None
+) -> Grokking:
+    """Time the rises of training and of test accuracy, and find any collapses.
 
     Arguments:
         steps: The step or epoch of each evaluation, increasing. They need not be evenly spaced.
         train: Training accuracy at each, from 0 to 1.
         test: Test accuracy at each, from 0 to 1.
+        chance: The accuracy of a guess. By default it is where test accuracy rests at first.
 
     Returns:
-        A `Grokking`. Its `kind` is "delayed" if the test's midpoint is at least twice the
-        training's, and otherwise "abrupt" or "gradual". Without a rise in test accuracy it is
+        A `Grokking`. Its `kind` is "delayed" if test accuracy rises long after training accuracy
+        has reached 90%, and otherwise "abrupt" or "gradual". Without a rise in test accuracy it is
         "memorised" or "not learned", and with one by the second evaluation "too early to time".
         `train.midpoint`, `test.midpoint` and `delay` are in the units of `steps`. Each of
         `collapses` has a `step` and a `recovery`, which is None if accuracy never came back.
@@ -164,17 +247,27 @@ def measure_grokking(steps: ArrayLike, train: ArrayLike, test: ArrayLike) -> Gro
     steps = _checked_steps(steps)
     train = _checked_accuracy("train", train, len(steps))
     test = _checked_accuracy("test", test, len(steps))
-    collapses = _collapses(steps, train, test)
-    if test[:2].max() >= _RISEN:  # too few evaluations come before the rise
-        return Grokking("too early to time", None, None, collapses)
-    first, second = fit_rise(steps, train), fit_rise(steps, test)
-    if second is None:
-        kind = "memorised" if train.max() >= _MEMORISED else "not learned"
-    elif first is not None and second.midpoint >= DELAYED * first.midpoint:
-        kind = "delayed"
+    if is_inferred := chance is None:
+        chance = _opening_level(test)
+    check_real("chance", chance, 0, _CHANCES[1])
+    memorised_at = next(map(float, steps[_steady(train) >= _MEMORISED]), None)
+    trains, tests = fit_rises(steps, train, chance), fit_rises(steps, test, chance)
+    collapses, half = _collapses(steps, train, test, chance), chance + _RISEN * (1 - chance)
+    found = partial(Grokking, collapses=collapses, memorised_at=memorised_at, chance=chance)
+    if trains and memorised_at is not None:
+        last = next((rise for rise in trains[::-1] if rise.midpoint <= memorised_at), trains[0])
+        late = _first_large(tuple(rise for rise in tests if _is_late(rise, last, memorised_at)))
+        if late and tests[-1].midpoint > steps[:2][-1]:
+            return found("delayed", last, late, test_rises=tests)
+    # A high level from which training accuracy was not seen to rise was learned, not guessed.
+    began_high = is_inferred and chance > _COIN and (train[0] >= half or not trains)
+    if np.median(test[:3]) >= half or (began_high and not tests):
+        return found("too early to time", None, None, chance=0.0 if began_high else chance)
+    if rise := _first_large(tests):
+        kind = "abrupt" if rise.sharpness >= ABRUPT else "gradual"
     else:
-        kind = "abrupt" if second.sharpness >= ABRUPT else "gradual"
-    return Grokking(kind, first, second, collapses)
+        kind = "not learned" if memorised_at is None else "memorised"
+    return found(kind, _first_large(trains), rise, test_rises=tests)
 
 
 def first_step_at(steps: ArrayLike, accuracy: ArrayLike, level: float) -> int:
