@@ -12,6 +12,7 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import run_command
 
 if TYPE_CHECKING:
+    from grokadd.config.plan import RunPlan
     from grokadd.tasks.task import Problems
 
 
@@ -33,23 +34,35 @@ class Flags:
     """For a run with your own model: its factory again, as MODULE:NAME."""
 
 
-def _count_seen(problems: list[tuple[int, ...]], trained: "Problems") -> int:
-    import numpy as np
+def _training_note(plan: "RunPlan", problems: "Problems") -> str | None:
+    """How many of the problems this run or an ancestor trained on, as far as that is known."""
+    from grokadd.config.lineage import held_by
 
-    nearby = trained[np.isin(trained[:, 0], [operands[0] for operands in problems])]
-    known = set(map(tuple, nearby.tolist()))
-    return sum(tuple(operands) in known for operands in problems)
+    listed = [each for each in plan.lineage if not each.is_drawn]
+    surely, possibly = (int(held_by(sets, problems).sum()) for sets in (listed, plan.lineage))
+    where = f"of the {len(problems)} were in training"
+    if plan.ancestors:
+        where += ", in this run or in one that it descends from"
+    if not plan.knows_its_training:
+        return f"at least {surely} {where}" if surely else None
+    if possibly == surely:
+        return f"{surely} {where}"
+    # A task that draws its problems keeps no list of those that came up.
+    return f"{surely} to {possibly} {where}" if surely else f"up to {possibly} {where}"
 
 
 def main(flags: Flags) -> None:
     if not flags.problems and flags.file is None:
         raise InputError('no problem was given; add one, such as "123+45", or a --file with some')
+    if flags.encoding is not None and flags.file is None:
+        raise InputError("--encoding belongs to a --file; drop it")
 
     from grokadd.config.user_code import import_code
     from grokadd.readers.problem_file import read_problems
     from grokadd.readers.problem_lines import read_lines
     from grokadd.storage.run import load_run
     from grokadd.tasks.names import SIGNS
+    from grokadd.tasks.task import exact_integers
     from grokadd.tasks.typed import parse_text
 
     task, model = import_code(flags.task, flags.model)
@@ -68,9 +81,8 @@ def main(flags: Flags) -> None:
             matches += expected == reply
     if scored:
         print(f"{matches} of {len(scored)} match the answers given", file=sys.stderr)
-        if not run.task.drawn:  # a task that draws its problems keeps no list of them
-            seen = _count_seen(scored, run.problems("train"))
-            print(f"{seen} of the {len(scored)} were in training", file=sys.stderr)
+        if note := _training_note(run.plan, exact_integers(scored)):
+            print(note, file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_seed
-from smoothrate._runkit.command import run_command
+from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.folder import REPORT, Stopwatch
 
 if TYPE_CHECKING:
     from grokadd.analysis.explanation import Explainer
-    from grokadd.models.transformer import Transformer
+    from grokadd.models.model import Model
     from grokadd.storage.run import Run
 
 RECORD = "explanation.json"
@@ -32,13 +32,18 @@ class Flags:
     step: int | None = None
     """Explain the weights of this kept step; by default the latest."""
     problems: int = 500
-    """Test problems to score on. Probes are fitted on four times as many training problems."""
+    """The most test problems to score on. Probes are fitted on four times as many training
+    problems."""
     points: int = 11
     """The most kept steps to follow the findings through; 0 for none."""
     seed: int = 0
     """Seed of the pairs that are patched, and of the shuffled control."""
     threads: int | None = None
     """CPU threads; by default all cores."""
+    task: str | None = None
+    """For a run with your own task: that task again, as MODULE:NAME."""
+    model: str | None = None
+    """For a run with your own model: its factory again, as MODULE:NAME."""
 
 
 def _report_folder(flags: Flags) -> Path:
@@ -51,21 +56,13 @@ def _report_folder(flags: Flags) -> Path:
     return out
 
 
-def _transformer(run: "Run") -> "Transformer":
-    from grokadd.models.transformer import Transformer
-
-    if not isinstance(run.model, Transformer):
-        raise InputError(f"{run.folder} has its own model; put torch hooks on run.model")
-    return run.model
-
-
 def _explainer(run: "Run", cell: str, flags: Flags) -> "Explainer":
     from grokadd.analysis.explanation import Explainer
     from grokadd.tasks.names import SIGNS
 
     task, settings = run.task, run.settings
-    train, test = (task.problems(split, cell, settings.split_seed) for split in ("train", "test"))
-    sign = SIGNS.get(settings.operation, "op")
+    train, test = task.problems("train", cell, settings.split_seed), run.plan.problems("test")[cell]
+    sign = SIGNS[settings.operation] if run.plan.user.task is None else "op"
     return Explainer(task, train, test, flags.problems, sign, flags.seed)
 
 
@@ -81,35 +78,44 @@ def main(flags: Flags) -> None:
     clock = Stopwatch()
     check_integer("problems", flags.problems, 20, 10_000)
     check_integer("points", flags.points, 0, 10_000)
+    if flags.points == 1:
+        raise InputError("points is 1, which follows nothing; give 2 or more, or 0 for none")
     check_seed("seed", flags.seed)
     if flags.threads is not None:
         check_integer("threads", flags.threads, 1, 1024)
     folder = _report_folder(flags)
 
+    from grokadd.config.user_code import import_code
     from grokadd.reports.explanation import summary, write_report
-    from grokadd.storage.run import load_run
+    from grokadd.storage.run import load_run, read_run
     from smoothrate._runkit.presentation import progress_bar
     from smoothrate._runkit.threads import limit_threads, thread_budget
 
-    run = load_run(flags.run, flags.step)
+    task, model = import_code(flags.task, flags.model)
+    run = load_run(flags.run, flags.step, task=task, model=model)
     if not all(weights.isfinite().all() for weights in run.model.parameters()):
         raise InputError(f"the run in {flags.run} diverged; explain another, or an earlier --step")
-    seed, cell = run.settings.split_seed, flags.cell
-    if cell is None:
-        longest_first = reversed(run.settings.cells)  # cells that are sampled have equal sizes
-        cell = max(longest_first, key=lambda name: run.task.training_size(name, seed))
-    check_choice("cell", cell, run.task.groups)
+    seed, cell, tested = run.settings.split_seed, flags.cell, run.plan.problems("test")
+    if cell is None:  # cells that are sampled have equal sizes, and the longest comes last
+        trained = [name for name in reversed(run.settings.cells) if name in tested]
+        cell = max(trained, key=lambda name: run.task.training_size(name, seed))
+    check_choice("cell", cell, tested)
     explainer, steps = _explainer(run, cell, flags), _followed_steps(run, flags.points)
+    if flags.points and not steps and "points" in given(flags):
+        raise InputError(
+            f"{flags.run} kept no earlier step for --points to follow; drop it, or train with "
+            "--keep-every"
+        )
 
     bar = progress_bar("explaining", explainer.stages + len(steps), 0, shown=True)
 
-    def kept_models() -> "Iterator[tuple[int, Transformer]]":
+    def kept_models() -> "Iterator[tuple[int, Model]]":
         for step in steps:
-            yield step, _transformer(load_run(flags.run, step))
+            yield step, read_run(run.folder, run.plan, step).network
             bar.update()
 
     with bar, limit_threads(flags.threads or thread_budget()):
-        found = explainer.explain(_transformer(run), bar.update)
+        found = explainer.explain(run.network, bar.update)
         timeline = explainer.follow(kept_models(), found) if steps else None
     about = {"cell": cell, "step": run.step, "seed": flags.seed, "wall_seconds": clock.seconds}
     write_report(folder / RECORD, found, timeline, about)

@@ -1,5 +1,6 @@
 """`python -m grokadd.run`: train one model."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -101,16 +102,19 @@ def _run_seeds(
     runs = {folder: choose_plan(folder) for folder in folders}  # refuses bad input first
 
     from grokadd.experiments.cost import describe_seeds
-    from grokadd.experiments.seeds import seed_resources, seeds_table, train_seeds
+    from grokadd.experiments.seeds import check_runs, seed_resources, seeds_table, train_seeds
     from grokadd.experiments.single_run import checked_threads
 
     resources = seed_resources(len(runs), flags.device, checked_threads(flags.threads))
     if flags.dry_run:
+        check_runs(runs)
         print(describe_seeds(runs, resources, start_up=clock.seconds))
         return
     failures = train_seeds(
         folders, choose_plan, resources, graphs=not flags.no_graphs, tensorboard=flags.tensorboard
     )
+    if (note := runs[folders[0]].lr_note) and not resources.in_process:
+        print(f"note: {note}", file=sys.stderr)
     print(seeds_table({folder: plan for folder, plan in runs.items() if folder not in failures}))
     if failures:
         folder, reason = next(iter(failures.items()))

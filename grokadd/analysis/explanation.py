@@ -1,11 +1,11 @@
 """Every tool on one model, and then what they found, followed back through its training."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 
-from grokadd.analysis.aligned import commonest_layout, position_names
+from grokadd.analysis.aligned import Aligned, commonest_layout, position_names
 from grokadd.analysis.columns import contrasts
 from grokadd.analysis.components import (
     Ablation,
@@ -20,6 +20,8 @@ from grokadd.analysis.helix_fit import line_and_circle_shares
 from grokadd.analysis.interchange import Interchange, Patcher, carriers, interchange
 from grokadd.analysis.layer_fits import stream_label
 from grokadd.analysis.probes import Probe, Prober, Site
+from grokadd.analysis.tracing import Opened, stream_names
+from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.task import Problems, Task
 from smoothrate._runkit.checks import InputError
@@ -35,6 +37,7 @@ class Explanation(TypedDict):
     fitted: int  # the problems that the probes were fitted on
     positions: list[str]
     prompt_length: int
+    streams: list[str]  # the hook points, or a user's layers, that probes and patches are put at
     accuracy: float
     attention: list[list[list[list[float]]]]  # (layer, head, query, key)
     ablation: list[Ablation]
@@ -100,11 +103,17 @@ class Explainer:
         self.prober = Prober(self.fit, self.test, rng)
         self.pairs = contrasts(aligned, max(MIN_PROBLEMS, size // PAIR_RATIO), rng)
 
-    def explain(
-        self, model: Transformer, advance: Callable[[], object] = lambda: None
-    ) -> Explanation:
-        """Run every tool. `advance` is called `stages` times, for a progress bar."""
-        ablation = ablate(model, self.test, self.reference, components(model))
+    def _opened(self, model: Model) -> Transformer:
+        """Probes and patches need only hook points. The other tools need the built-in's parts."""
+        if isinstance(model, Transformer):
+            return model
+        return cast(Transformer, Opened(model, self.test.inputs.to(model.device)))
+
+    def explain(self, given: Model, advance: Callable[[], object] = lambda: None) -> Explanation:
+        """Run every tool that fits. `advance` is called `stages` times, for a progress bar."""
+        model, has_heads = self._opened(given), isinstance(given, Transformer)
+        streams = stream_names(model)
+        ablation = ablate(model, self.test, self.reference, components(model)) if has_heads else []
         advance()
         probes, patching = self.prober.everywhere(model), {}
         advance()
@@ -116,10 +125,13 @@ class Explainer:
             "fitted": len(self.fit),
             "positions": self.positions,
             "prompt_length": self.test.prompt_length,
+            "streams": streams,
             "accuracy": self.test.accuracy(self.test.trace(model).logits),
-            "attention": mean_attention(model, self.test).tolist(),
+            "attention": (
+                mean_attention(model, self.test).tolist() if has_heads else [[]] * len(streams[1:])
+            ),
             "ablation": ablation,
-            "lens": logit_lens(model, self.test),
+            "lens": logit_lens(model, self.test) if has_heads else {"accuracy": [], "loss": []},
             "probes": probes,
             "patching": patching,
         }
@@ -131,15 +143,10 @@ class Explainer:
     def _site_name(self, feature: str, site: Site) -> str:
         return f"{feature} at {self.positions[site['position']]}, {stream_label(site['stream'])}"
 
-    def _measure(self, model: Transformer, final: Explanation) -> dict[tuple[str, str], float]:
-        """What `final` found, measured at the same places in `model`; by tool and name."""
-        names, half = self.positions, slice(len(self.test) // 2)  # there are many such models
-        test, reference = self.test[half], self.reference[half]
-        embedding = model.number_embeddings(self.task.number_tokens).numpy()
-        found = {
-            ("overall", "accuracy"): test.accuracy(test.trace(model).logits),
-            ("overall", "circle, T = 10"): line_and_circle_shares(embedding)[1],
-        }
+    def _measure_parts(
+        self, model: Transformer, final: Explanation, test: Aligned, reference: Aligned
+    ) -> dict[tuple[str, str], float]:
+        names, found = self.positions, {}
         costly = [part for part in final["ablation"] if part["accuracy_cost"] >= MIN_COST]
         costly.sort(key=lambda part: -part["loss_cost"])
         patterns = mean_attention(model, test)
@@ -153,6 +160,19 @@ class Explainer:
             accuracies = logit_lens(model, test)["accuracy"][stream]
             for token, accuracy in zip(names[test.prompt_length :], accuracies, strict=True):
                 found["lens", f"{token}, {stream_label(stream)}"] = accuracy
+        return found
+
+    def _measure(self, given: Model, final: Explanation) -> dict[tuple[str, str], float]:
+        """What `final` found, measured at the same places in a model; by tool and name."""
+        model, half = self._opened(given), slice(len(self.test) // 2)  # there are many such models
+        test, reference = self.test[half], self.reference[half]
+        embedding = model.number_embeddings(self.task.number_tokens).numpy()
+        found = {
+            ("overall", "accuracy"): test.accuracy(test.trace(model).logits),
+            ("overall", "circle, T = 10"): line_and_circle_shares(embedding)[1],
+        }
+        if final["ablation"]:
+            found |= self._measure_parts(model, final, test, reference)
         sites = {
             name: site
             for name, probe in final["probes"].items()
@@ -166,7 +186,7 @@ class Explainer:
                 found["patching", self._site_name(name, site)] = effect["flipped"]
         return found
 
-    def follow(self, models: Iterable[tuple[int, Transformer]], final: Explanation) -> Timeline:
+    def follow(self, models: Iterable[tuple[int, Model]], final: Explanation) -> Timeline:
         """When each finding of `final` appears in `models`, which come with their steps."""
         measured = {step: self._measure(model, final) for step, model in models}
         steps, curves = list(measured), []

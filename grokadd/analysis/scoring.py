@@ -32,6 +32,7 @@ class Scores(TypedDict):
     mse: float | None  # over the replies that are numbers
     no_number: int
     cells: dict[str, Count]
+    unmirrored: NotRequired[Count]  # on pairs whose mirror (b, a) was not trained
     beyond: NotRequired[dict[str, Count]]  # on `Task.beyond`, if the task has such problems
 
 
@@ -123,8 +124,17 @@ def decode(engine: Engine, task: Task, problems: Problems) -> list[int | None]:
     ]
 
 
-def score(engine: Engine, task: Task, grouped: Grouped, trained: Problems) -> Scored:
-    """Accuracy overall and by group, the mean squared error, and the task's own scores."""
+def score(
+    engine: Engine,
+    task: Task,
+    grouped: Grouped,
+    trained: Problems,
+    unmirrored: Marks | None = None,
+) -> Scored:
+    """Accuracy overall and by group, the mean squared error, and the task's own scores.
+
+    `unmirrored` picks the problems, in the order of `stacked`, whose mirror was not trained.
+    """
     problems = stacked(grouped)
     correct = mark(engine, task, problems)
     wrong = problems[~correct]
@@ -138,6 +148,7 @@ def score(engine: Engine, task: Task, grouped: Grouped, trained: Problems) -> Sc
         "mse": sum(errors) / numbers if numbers else None,
         "no_number": len(problems) - numbers,
         "cells": counts_by_group(grouped, correct),
+        **({} if unmirrored is None else {"unmirrored": count(correct[unmirrored])}),
         **task.extra_scores(problems, correct, trained),
     }
     return Scored(cast(Scores, scores), list(zip(*wrong.T.tolist(), truths, replies, strict=True)))

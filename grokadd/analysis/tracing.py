@@ -1,14 +1,17 @@
 """Read and edit a model's activations by name, through hooks on its hook points."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
+from grokadd.models.user_model import own_module
 from smoothrate._runkit.checks import InputError, check_integer
 
 MAX_VALUES = 2**30
@@ -54,8 +57,72 @@ class Trace(Mapping[str, Tensor]):
         return f"Trace(logits={tuple(self.logits.shape)}, {len(self)} activations)"
 
 
-def stream_names(model: Transformer) -> list[str]:
+def _output(returned: object) -> object:
+    """A recurrent or attention layer gives its output first in a tuple."""
+    return returned[0] if isinstance(returned, tuple) and returned else returned
+
+
+class Opened(Model):
+    """A user's model, with the outputs of its layers in the place of a residual stream.
+
+    A layer counts if it is called once, and gives (batch, length, width) from the tokens.
+    """
+
+    def __init__(self, model: Model, tokens: Tensor) -> None:
+        super().__init__()
+        self.model, self.users_own, module = model, True, own_module(model)
+        calls: dict[nn.Module, list[object]] = {}
+        with ExitStack() as stack, torch.no_grad():
+            for part in module.modules():
+                stack.enter_context(
+                    part.register_forward_hook(
+                        lambda part, _, out: calls.setdefault(part, []).append(_output(out))
+                    )
+                )
+            logits = self.eval()(tokens)
+
+        def is_stream(part: nn.Module) -> bool:
+            out, *again = calls.get(part, [None])
+            if again or not isinstance(out, Tensor) or not out.is_floating_point():
+                return False
+            fits = out.ndim == 3 and out.shape[:2] == tokens.shape
+            return fits and bool((out != out[:1]).any()) and not torch.equal(out, logits)
+
+        def layers(prefix: str, parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+            for name, part in parent.named_children():
+                is_stack = any(isinstance(p, nn.ModuleList) for p in part.children())
+                inner = list(layers(f"{prefix}{name}.", part))
+                if is_stream(part) and not (inner and (is_stack or type(part) is nn.Sequential)):
+                    yield prefix + name, part
+                else:
+                    yield from inner
+
+        order = list(calls)
+        self._points = dict(sorted(layers("", module), key=lambda named: order.index(named[1])))
+        if not self._points:
+            raise InputError(
+                "no layer of the model gives (batch, length, width), so it has no stream to "
+                "explain; put torch hooks on run.model"
+            )
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens)
+
+    def number_embeddings(self, number_tokens: Sequence[int]) -> Tensor:
+        return self.model.number_embeddings(number_tokens)
+
+    def hook_points(self) -> dict[str, nn.Module]:
+        return self._points
+
+
+def stream_names(model: Transformer | Opened) -> list[str]:
     """The residual stream before the first layer, and after each."""
+    if isinstance(model, Opened):
+        return list(model.hook_points())
     after = (f"blocks.{layer}.hook_resid_post" for layer in range(model.config.layers))
     return ["blocks.0.hook_resid_pre", *after]
 
@@ -86,12 +153,13 @@ def run_with_hooks(
     edits, points = edits or {}, model.hook_points()
     kept: dict[str, Tensor] = {}
 
-    def visit(name: str, point: nn.Module, inputs: object, activation: Tensor) -> Tensor:
+    def visit(name: str, point: nn.Module, inputs: object, returned: Any) -> Any:
+        activation = cast(Tensor, _output(returned))
         if name in edits:
             activation = _edited(name, edits[name], activation)
-        if name in names:
-            kept[name] = activation
-        return activation
+        if name in names:  # a user's next layer may work in place
+            kept[name] = activation.clone() if model.users_own else activation
+        return (activation, *returned[1:]) if isinstance(returned, tuple) else activation
 
     with ExitStack() as stack:
         stack.callback(model.train, model.training)

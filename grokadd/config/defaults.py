@@ -1,6 +1,7 @@
 """The defaults that depend on other settings, and the task that settings describe."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from grokadd.config.recipes import RECIPE_SETTINGS
@@ -14,15 +15,15 @@ from grokadd.tasks.three_digits import ThreeDigits
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 
 SIZES = ("width", "layers", "heads", "ffn")
-_SPELLING = ("digits", "tokens", "answer")
-_TASK = (*_SPELLING, "operation", "modulus", "pair_fraction")
+SPELLING = ("digits", "tokens", "answer")
+TASK = (*SPELLING, "operation", "modulus", "pair_fraction")
 _PAIR_FRACTION = 0.8
 
 
 def with_defaults(values: Mapping[str, Any], user: UserCode) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(RECIPE_SETTINGS.get(str(values.get("recipe")), {}))
     if user.task is not None:
-        defaults = {name: value for name, value in defaults.items() if name not in _TASK}
+        defaults = {name: value for name, value in defaults.items() if name not in TASK}
     if user.model is not None:
         defaults["optimizer"] = "adamw"  # Muon needs to be told which weights are its own
     if values.get("answer") == "steps":
@@ -43,9 +44,26 @@ def inherited_settings(
         *SIZES,
         "embedding_scale",
         "split_seed",
-        *(_TASK if user.task is None else ()),
+        *(TASK if user.task is None else ()),
     ]
     return {name: source[name] for name in names if name in source and name not in values}
+
+
+def refuse_idle(values: Mapping[str, Any], user: UserCode) -> None:
+    """Refuse settings that were given to a new run, and that it would ignore."""
+    recipe = values.get("recipe", Settings.recipe)
+    usual = asdict(Settings()) | RECIPE_SETTINGS.get(str(recipe), {})
+    if user.model is not None:
+        for name in (*SIZES, "dropout", "embedding_scale"):
+            if values.get(name) not in (None, usual[name]):
+                raise InputError(
+                    f"{name} is {values[name]!r}, but your own model decides that; drop it"
+                )
+    curriculum = values.get("curriculum", "none")
+    if curriculum == "none" and values.get("phase_share") not in (None, usual["phase_share"]):
+        raise InputError(f"phase_share is {values['phase_share']!r}; give a curriculum, or drop it")
+    if curriculum == "free" and values.get("freeze_embedding"):
+        raise InputError("freeze_embedding leaves nothing free; give curriculum frozen, or drop it")
 
 
 def _refuse_any(settings: Settings, names: tuple[str, ...], reason: str) -> None:
@@ -55,11 +73,11 @@ def _refuse_any(settings: Settings, names: tuple[str, ...], reason: str) -> None
 
 def task_for(settings: Settings, user: UserCode) -> Task:
     if user.task is not None:
-        _refuse_any(settings, _TASK, "your own task decides its problems")
+        _refuse_any(settings, TASK, "your own task decides its problems")
         return user.task
     operation, digits, tokens = settings.operation, settings.digits, settings.tokens
     if settings.modulus is not None:
-        _refuse_any(settings, _SPELLING, "with a modulus each number is one token")
+        _refuse_any(settings, SPELLING, "with a modulus each number is one token")
         fraction = _PAIR_FRACTION if settings.pair_fraction is None else settings.pair_fraction
         return Modular(settings.modulus, operation, fraction)
     _refuse_any(settings, ("pair_fraction",), "there is no modulus")

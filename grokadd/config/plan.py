@@ -2,18 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from grokadd.config.defaults import inherited_settings, task_for, with_defaults
+import numpy as np
+
+from grokadd.config.defaults import (
+    SPELLING,
+    TASK,
+    inherited_settings,
+    refuse_idle,
+    task_for,
+    with_defaults,
+)
+from grokadd.config.lineage import TrainingSet, held_by, held_out, training_set
 from grokadd.config.recipes import DEFAULT_LR, MAX_BATCH, MAX_STEPS, RECIPES, Recipe
-from grokadd.config.settings import CURRICULA, Settings
+from grokadd.config.settings import CURRICULA, PATTERNS, Settings
 from grokadd.config.user_code import BUILT_IN, CONFIG_KEYS, UserCode
 from grokadd.models.config import ModelConfig
 from grokadd.tasks.names import CELLS
-from grokadd.tasks.splits import Grouped, kept_size, split_problems
-from grokadd.tasks.task import Task
+from grokadd.tasks.splits import Grouped, kept_size, split_problems, trial_sequences
+from grokadd.tasks.task import Marks, Problems, Task
 from smoothrate._runkit.checks import (
     InputError,
     check_choice,
@@ -28,7 +38,7 @@ from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
 
 KIND = "grokadd"
-MAX_EVALUATIONS = 10_000
+MAX_EVALUATIONS = 10_000  # and as many kept steps
 _FROM_RECIPE = ("steps", "batch", "optimizer", "lr", "weight_decay", "dropout", "embedding_scale")
 _TRAINING_SET = {"modulus", "operation", "pair_fraction", "train_fraction", "cells"}
 _EVALUATIONS = 20
@@ -36,12 +46,17 @@ _EVALUATIONS = 20
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Resolved settings, the recipe that they were resolved against, the task and any user code."""
+    """Resolved settings, the recipe that they were resolved against, the task and any user code.
+
+    `start` and `ancestors` are filled in when a run begins, and when its folder is opened.
+    """
 
     settings: Settings
     base: Recipe
     task: Task
     user: UserCode = BUILT_IN
+    start: str | None = None  # a digest of the source weights and embedding
+    ancestors: tuple[TrainingSet, ...] = ()
 
     @property
     def recipe(self) -> Recipe:
@@ -101,23 +116,77 @@ class RunPlan:
         return self.settings.from_run is not None or self.settings.embedding is not None
 
     @property
+    def depends_on_seed(self) -> bool:
+        """False if the seed changes neither the first weights, nor the batches, nor dropout."""
+        settings = self.settings
+        phases = [settings.cells, *([self.first_cells] if self.phase_change else [])]
+        sizes = (_training_size(replace(settings, cells=cells), self.task) for cells in phases)
+        if self.task.drawn or self.recipe.cell_weights or settings.embedding in PATTERNS:
+            return True
+        if any(self.recipe.batch % size for size in sizes):
+            return True
+        if self.user.model is None:
+            return settings.from_run is None or self.recipe.dropout > 0
+        from grokadd.models.user_model import varies_with_seed  # torch is slow to load
+
+        sample, fresh = trial_sequences(self.task), settings.from_run is None
+        return varies_with_seed(self.user.model, self.task, sample, fresh)
+
+    @property
     def weights_seed(self) -> int:
         return derive_seed(self.settings.seed, "weights")
 
     def problems(self, split: str) -> Grouped:
-        """Training problems are those of the chosen cells; validation and test cover all."""
+        """Training problems are those of the chosen cells.
+
+        Validation and test cover all cells, less what an ancestor trained on.
+        """
         task, settings = self.task, self.settings
-        if split != "train":
-            return split_problems(task, split, settings.split_seed, task.groups)
-        return split_problems(
-            task, split, settings.split_seed, settings.cells, settings.train_fraction
-        )
+        if split == "train":
+            return split_problems(
+                task, split, settings.split_seed, settings.cells, settings.train_fraction
+            )
+        if self.ancestors:
+            return self._held_out[split]
+        return split_problems(task, split, settings.split_seed, task.groups)
+
+    @cached_property
+    def _held_out(self) -> dict[str, Grouped]:
+        return held_out(self.ancestors, self.task, self.settings)
+
+    @cached_property
+    def training_set(self) -> TrainingSet:
+        record, task = self.user.records.get("task"), self.user.task
+        own_task = None if task is None else record["hash"] if record else ""
+        return training_set("this run", asdict(self.settings), own_task, task)
+
+    @property
+    def lineage(self) -> tuple[TrainingSet, ...]:
+        """What this run trains on, and what its ancestors did."""
+        return (self.training_set, *self.ancestors)
+
+    @property
+    def knows_its_training(self) -> bool:
+        return all(each.is_known for each in self.lineage)
+
+    def unmirrored(self, problems: Problems) -> Marks:
+        """The pairs whose mirror (b, a) is known not to be trained on, here or by an ancestor."""
+        if problems.shape[1] != 2 or not self.knows_its_training:
+            return np.zeros(len(problems), bool)
+        return ~held_by(self.lineage, problems[:, ::-1])
 
     @property
     def lr_note(self) -> str | None:
-        """Says so when the optimiser is not the recipe's, and trains at its own default."""
-        optimizer, lr = self.settings.optimizer, self.settings.lr
-        if optimizer == self.base.optimizer or lr != (self.base.other_optimizer_lr or self.base.lr):
+        """Says so when the optimiser or its learning rate may not be what the user expects."""
+        optimizer, lr, base = self.settings.optimizer, self.settings.lr, self.base
+        if optimizer == base.optimizer:
+            return None
+        if self.user.model is not None:
+            return (
+                f"your own model trains with {optimizer} at a learning rate of {lr:g}, not with "
+                f"the recipe's {base.optimizer} at {base.lr:g}; --optimizer and --lr set others"
+            )
+        if lr != (base.other_optimizer_lr or base.lr):
             return None
         return f"{optimizer} trains at a learning rate of {lr:g}; --lr sets another"
 
@@ -141,7 +210,7 @@ def _checked(settings: Settings, task: Task) -> Settings:
     check_real("phase_share", settings.phase_share, 0, 1, strict=True)
     check_real("train_fraction", settings.train_fraction, 0, 1, strict=True)
     if task.drawn and settings.train_fraction < 1:
-        raise InputError("this task draws fresh problems at every step; drop train_fraction")
+        raise InputError("this task draws fresh problems at every step; give train_fraction 1")
     if settings.freeze_embedding and settings.embedding_rate is not None:
         raise InputError("freeze_embedding leaves embedding_rate nothing to do; drop one")
     check_seed("seed", settings.seed)
@@ -180,7 +249,7 @@ def _chosen_recipe(settings: Settings, base: Recipe) -> Recipe:
 
 def _check_curriculum(plan: RunPlan) -> None:
     if not plan.task.curriculum_groups:
-        raise InputError("this task has no cells to start a curriculum on; drop curriculum")
+        raise InputError("this task has no cells to start a curriculum on; give curriculum none")
     if not plan.first_cells:
         first = ", ".join(plan.task.curriculum_groups)
         raise InputError(f"a curriculum starts on {first}; add one to cells")
@@ -231,7 +300,14 @@ def resolve(
     if every is None:
         every = epoch if recipe.early_stop else -(-steps // _EVALUATIONS)
         every = max(min(every, recipe.longest_interval), shortest_interval)
-    check_integer("eval_every", every, shortest_interval, MAX_STEPS)
+    for name, interval in (("eval_every", every), ("keep_every", settings.keep_every)):
+        if interval is not None:
+            check_integer(name, interval, 1, 10 * MAX_STEPS)
+            if interval < shortest_interval:
+                raise InputError(
+                    f"{name} is {interval}, which is over {MAX_EVALUATIONS:,} times in {steps:,} "
+                    f"steps; give {shortest_interval:,} or more"
+                )
 
     filled: dict[str, Any] = {name: getattr(recipe, name) for name in _FROM_RECIPE}
     filled["steps"] = steps
@@ -259,13 +335,31 @@ def plan_from_config(
             (other,) = DEFAULT_LR.keys() - {base.optimizer}
             base = replace(base, other_optimizer_lr=DEFAULT_LR[other])
     changed = {name for name, value in changes.items() if value != values.get(name)}
-    if changed & {"digits", "modulus"}:
-        values.pop("cells", None)  # they belonged to the other task
     if base and base.full_batch and changed & _TRAINING_SET:
         earlier = resolve(values, base, user)
         if earlier.trains_on_all_at_once:
             values["batch"] = None  # it was the size of the other training set
-    return resolve(values | changes, base, user)
+    left_behind = _of_another_task(changed)
+    if "task" in user.records and CONFIG_KEYS["task"] not in config:
+        left_behind = {*TASK, "cells"}
+    values = {name: value for name, value in values.items() if name not in left_behind} | changes
+    if base and "cells" in left_behind:
+        settings = build(Settings, with_defaults(values, user))
+        base = base if task_for(settings, user).groups == CELLS else base.without_cells()
+    return resolve(values, base, user)
+
+
+def _of_another_task(changed: set[str]) -> set[str]:
+    """The settings of a config that lose their meaning when these change."""
+    if "modulus" in changed:
+        return {*SPELLING, "cells"}
+    if "digits" in changed:
+        return {"modulus", "pair_fraction", "cells"}
+    return set()
+
+
+def names_a_path(embedding: str) -> bool:
+    return embedding not in PATTERNS and not embedding.startswith("hf:")
 
 
 def inherited(values: dict[str, Any], earlier: RunPlan | None, user: UserCode) -> dict[str, Any]:
@@ -287,7 +381,10 @@ def plan_for(
     for name, flag in (("from_run", "from"), ("embedding", "embedding")):
         if (source := values.get(name)) is not None:
             as_path(flag, source)
-            values = values | {name: Path(source).as_posix()}
+            text = Path(source).as_posix()  # which drops a "./" that tells a file from a pattern
+            if name == "embedding" and text in PATTERNS and source != text:
+                text = f"./{text}"
+            values = values | {name: text}
     if (stored := stored_config(folder, KIND)) and (changes := user.changes(stored)):
         raise InputError(
             f"{folder} holds a run with other code ({'; '.join(changes.values())}); undo the "
@@ -300,6 +397,8 @@ def plan_for(
         else:
             plan = resolve(chosen := inherited(values, earlier, user) | values, None, user)
         if earlier is None:
+            context = {name: getattr(plan.settings, name) for name in ("recipe", "curriculum")}
+            refuse_idle(values | context, user)
             return plan
         # Another recipe differs in most of its values, and its name says it all.
         refuse_changes(folder, asdict(earlier.settings), {"recipe": plan.settings.recipe})

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from grokadd.tasks.names import CELLS
-from smoothrate._runkit.checks import check_flag, check_integer
+from smoothrate._runkit.checks import check_flag
 
 CURRICULA = ("none", "frozen", "free")
 PATTERNS = ("helix", "scrambled", "lookup", "line", "circle")
-MAX_KEPT = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,8 @@ class Settings:
     defaults."""
     embedding: str | None = None
     """Start the number embeddings from a pattern (helix, scrambled, lookup, line or circle), or
-    from a finished run, a matrix file or hf:MODEL; by default they are random."""
+    from a finished run, a matrix file or hf:MODEL; by default they are random. A file with a
+    pattern's name is written ./helix."""
     embedding_scale: str | None = None
     """none; sqrt, to multiply the token embeddings by √width; or tutorial, to start them uniform in
     ±0.1 as well. By default the recipe's."""
@@ -84,6 +84,3 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_flag("freeze_embedding", self.freeze_embedding)
-        if self.keep_every is not None:
-            steps = self.steps if isinstance(self.steps, int) else 0
-            check_integer("keep_every", self.keep_every, max(1, -(-steps // MAX_KEPT)), 10**9)

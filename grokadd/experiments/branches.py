@@ -12,9 +12,10 @@ from grokadd.config.plan import RunPlan, checked_plan
 from grokadd.experiments.single_run import run_in_folder
 from grokadd.experiments.stacked_runs import Runs
 from grokadd.storage.checkpoints import latest_checkpoint, save_checkpoint
+from grokadd.storage.origin import ORIGIN
 from grokadd.storage.records import Evaluation
 from smoothrate._runkit.folder import CONFIG, claim
-from smoothrate._runkit.storage import write_json
+from smoothrate._runkit.storage import write_atomic, write_json
 
 
 def shared_steps(plan: RunPlan) -> int:
@@ -34,6 +35,8 @@ def _branch(source: Path, step: int, folder: Path, plan: RunPlan, row: Evaluatio
     if checkpoint and checkpoint.progress.ending is None:
         with claim(folder):
             write_json(folder / CONFIG, plan.to_config())
+            if (source / ORIGIN).exists():
+                write_atomic(folder / ORIGIN, (source / ORIGIN).read_bytes())
             checkpoint.progress.produced_by = plan.stamp()
             save_checkpoint(folder, checkpoint)
 

@@ -1,6 +1,6 @@
 """One set of settings with several seeds: stacks on a GPU, and a job for each run on a CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from grokadd.experiments.single_run import run_in_folder
 from grokadd.experiments.stacked_runs import Runs, stacks_of, train_stack
 from grokadd.reports.tensorboard_log import check_tensorboard
 from grokadd.storage.files import read_result
-from grokadd.storage.new_models import check_start
+from grokadd.storage.new_models import check_seeds, check_start
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT
 from smoothrate._runkit.jobs import Failure, Resources, run_jobs
@@ -48,6 +48,23 @@ def _train_job(
             )
 
 
+def _with_siblings(runs: Runs, failed: Collection[Path] = ()) -> Runs:
+    """The runs, and the other seeds that their folder holds. All are taken to share a plan."""
+    folder, plan = next(iter(runs.items()))
+    beside = dict.fromkeys(
+        sorted(path.parent for path in folder.parent.glob(f"seed-*/{RESULT}")), plan
+    )
+    return {path: each for path, each in (runs | beside).items() if path not in failed}
+
+
+def check_runs(runs: Runs) -> None:
+    """Refuse runs that cannot start, or that would not be seeds of one experiment."""
+    for folder, plan in runs.items():
+        if not (folder / CONFIG).exists():
+            check_start(plan)
+    check_seeds(_with_siblings(runs))
+
+
 def train_seeds(
     folders: Sequence[Path],
     choose_plan: Callable[[Path], RunPlan],
@@ -60,9 +77,7 @@ def train_seeds(
     runs = {folder: choose_plan(folder) for folder in folders}
     if tensorboard:
         check_tensorboard()
-    for folder, plan in runs.items():
-        if not (folder / CONFIG).exists():
-            check_start(plan)
+    check_runs(runs)
     pending = {folder: plan for folder, plan in runs.items() if not (folder / RESULT).exists()}
     jobs = stacks_of(pending, resources.local_workers) if resources.device == "cuda" else []
     jobs += [{folder: runs[folder]} for folder in runs if not any(folder in job for job in jobs)]
@@ -74,6 +89,8 @@ def train_seeds(
             if isinstance(outcome, Failure):
                 failures |= dict.fromkeys(job, outcome.reason)
             bar.update(len(job))
+    if ended := _with_siblings(runs, failures):
+        check_seeds(ended)  # a source may have changed meanwhile
     return failures
 
 

@@ -1,24 +1,27 @@
 """One training run in a folder: start or resume it, keep it safe, and write what it found."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from grokadd.analysis.scoring import mark, score
 from grokadd.analysis.task_helix import task_helix
+from grokadd.config.lineage import unseen
 from grokadd.config.plan import RunPlan, plan_for, plan_from_config
 from grokadd.config.settings import Settings
 from grokadd.config.user_code import BUILT_IN, Factory, UserCode, user_code
 from grokadd.models.engines import open_engine
+from grokadd.models.model import Model
 from grokadd.reports.run import write_report
 from grokadd.reports.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.storage.checkpoints import save_checkpoint, save_tensors
@@ -31,12 +34,13 @@ from grokadd.storage.files import (
     write_history,
 )
 from grokadd.storage.kept import keep_weights
-from grokadd.storage.new_models import check_start, new_model, starting_weights
-from grokadd.storage.records import Evaluation
+from grokadd.storage.new_models import begin, check_start, new_model
+from grokadd.storage.origin import list_own_task, with_origin
+from grokadd.storage.records import Evaluation, RunResult
 from grokadd.storage.run import Run, read_run
 from grokadd.tasks.splits import stacked
-from grokadd.tasks.task import Task, count
-from grokadd.training.ranks import join_ranks
+from grokadd.tasks.task import Count, Task, count
+from grokadd.training.ranks import Ranks, join_ranks
 from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
@@ -45,7 +49,7 @@ from smoothrate._runkit.presentation import progress_bar, write_csv
 from smoothrate._runkit.provenance import environment
 from smoothrate._runkit.settings import documented
 from smoothrate._runkit.signals import DeferredSignals
-from smoothrate._runkit.storage import write_json
+from smoothrate._runkit.storage import to_json, write_json
 from smoothrate._runkit.threads import thread_budget
 
 _log = logging.getLogger(__name__)
@@ -152,8 +156,9 @@ def run_in_folder(
                 write_json(folder / CONFIG, plan.to_config())
             if finished := (folder / RESULT).exists():
                 restore_damaged(folder, plan)
+                list_own_task(folder, plan)
                 _log.warning("note: reusing the finished run stored in %s", folder)
-            elif progress and plan.lr_note:
+            elif plan.lr_note and (progress or plan.user.model):
                 _log.warning("note: %s", plan.lr_note)
             return plan.to_config(), finished
 
@@ -164,8 +169,7 @@ def run_in_folder(
         if not finished:
             checkpoint = ranks.from_leader(lambda: read_checkpoint(folder, plan))
             model = new_model(plan).to(ranks.device)
-            if plan.has_given_start and not checkpoint:
-                model.load_state_dict(ranks.from_leader(lambda: starting_weights(plan, model)))
+            plan = _started(folder, plan, model, ranks, resumed=checkpoint is not None)
             with open_engine(model, threads) as engine:
                 trainer = Trainer(plan, engine, ranks, graphs)
                 if checkpoint:
@@ -181,11 +185,27 @@ def run_in_folder(
                     listeners.insert(0, stack.enter_context(log))
                 _train(trainer, folder, clock, listeners, progress and ranks.leads)
                 ranks.from_leader(lambda: write_results(trainer, folder, clock, threads))
-        elif tensorboard and ranks.leads:
-            stack.enter_context(tensorboard_log(folder, read_run(folder, plan).history))
-        if ranks.leads:
-            write_report(read_run(folder, plan))
+        elif ranks.leads:
+            run = read_run(folder, plan)
+            if tensorboard:
+                stack.enter_context(tensorboard_log(folder, run.history))
+            write_report(run)
         return ranks.leads
+
+
+def _started(folder: Path, plan: RunPlan, model: Model, ranks: Ranks, resumed: bool) -> RunPlan:
+    """The plan with its origin. A run that begins here gets its starting weights on every rank."""
+
+    def on_leader() -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        found = with_origin(folder, plan) if resumed else begin(folder, plan, model)
+        weights = model.state_dict() if ranks.count > 1 and plan.has_given_start else {}
+        origin = {"start": found.start, "ancestors": found.ancestors}
+        return origin, {name: value.cpu() for name, value in weights.items()}
+
+    origin, weights = ranks.from_leader(on_leader)
+    if weights:
+        model.load_state_dict(weights)
+    return replace(plan, **origin)
 
 
 def _train(
@@ -245,34 +265,50 @@ def save_progress(trainer: Trainer, folder: Path) -> None:
     write_history(folder, trainer.progress.history)
 
 
+def _beyond_training(trainer: Trainer) -> dict[str, Count]:
+    """Counts on `Task.beyond`, without the kinds and the problems that were trained on after all."""
+    plan, task = trainer.plan, trainer.task
+    kinds = {cell for each in plan.ancestors for cell in each.settings.cells}
+    beyond = {
+        n: rows for n, rows in task.beyond(plan.settings.split_seed).items() if n not in kinds
+    }
+    left = unseen(plan.lineage, beyond).items()
+    return {name: count(mark(trainer.engine, task, rows)) for name, rows in left if len(rows)}
+
+
 def write_results(trainer: Trainer, folder: Path, clock: Stopwatch, threads: int) -> None:
-    """`result.json` comes last: it marks the folder as finished."""
-    progress, ranks = trainer.progress, trainer.ranks
+    """`result.json` comes last, after the report: it marks the folder as finished."""
+    plan, progress, ranks = trainer.plan, trainer.progress, trainer.ranks
     write_history(folder, trainer.progress.history)
     save_tensors(folder / MODEL, dict(trainer.model.state_dict()))
     save_tensors(folder / EMBEDDINGS, trainer.embeddings)
     test = helix = None
     if progress.ending != "diverged":
         task, trained = trainer.task, stacked(trainer.splits["train"])
-        test, wrong = score(trainer.engine, task, trainer.splits["test"], trained)
-        if beyond := task.beyond(trainer.plan.settings.split_seed):
-            marks = {name: mark(trainer.engine, task, rows) for name, rows in beyond.items()}
-            test["beyond"] = {name: count(correct) for name, correct in marks.items()}
+        unmirrored = None
+        if plan.knows_its_training and len(task.operand_names) == 2:
+            unmirrored = plan.unmirrored(stacked(trainer.splits["test"]))
+        test, wrong = score(trainer.engine, task, trainer.splits["test"], trained, unmirrored)
+        if beyond := _beyond_training(trainer):
+            test["beyond"] = beyond
         write_csv(folder / WRONG, [*task.operand_names, "answer", "reply"], wrong)
         if fit := task_helix(task, trainer.embeddings[str(progress.step)].numpy()):
             helix = asdict(fit)
     result = {
-        "recipe": trainer.plan.settings.recipe,
+        "recipe": plan.settings.recipe,
         "status": progress.ending,
         "steps": progress.step,
         "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
         "test": test,
         "helix": helix,
-        "produced_by": trainer.plan.stamp(),
+        "produced_by": plan.stamp(),
+        "start": plan.start,
         **environment(),
         "device": ranks.device.type,
         "ranks": ranks.count,
         "threads": threads,
         "wall_seconds": clock.seconds,
     }
+    as_stored = cast(RunResult, json.loads(to_json(result)))
+    write_report(read_run(folder, plan, result=as_stored))
     write_json(folder / RESULT, result)

@@ -14,8 +14,8 @@ from grokadd.config.plan import RunPlan, checked_plan
 from grokadd.experiments import single_run
 from grokadd.models.engines import TorchEngine
 from grokadd.storage.files import read_checkpoint
-from grokadd.storage.new_models import new_model, starting_weights
-from grokadd.storage.run import read_run
+from grokadd.storage.new_models import begin, new_model
+from grokadd.storage.origin import with_origin
 from grokadd.training.graphs import capture_cuda_graph
 from grokadd.training.lockstep import Lockstep
 from grokadd.training.ranks import Ranks
@@ -67,13 +67,13 @@ def _open_trainer(folder: Path, plan: RunPlan, device: str) -> Trainer:
     if not (folder / CONFIG).exists():
         write_json(folder / CONFIG, plan.to_config())
     model = new_model(plan).to(device)
+    checkpoint = read_checkpoint(folder, plan)
+    plan = with_origin(folder, plan) if checkpoint else begin(folder, plan, model)
     trainer = Trainer(plan, TorchEngine(model), Ranks(torch.device(device)))
-    if checkpoint := read_checkpoint(folder, plan):
+    if checkpoint:
         trainer.restore(checkpoint)
-        return trainer
-    if plan.has_given_start:
-        starting_weights(plan, model)
-    single_run.keep_if_due(trainer, folder)
+    else:
+        single_run.keep_if_due(trainer, folder)
     return trainer
 
 
@@ -91,7 +91,6 @@ def _train_together(runs: Runs, device: str, graphs: bool, progress: bool) -> No
         for trainer, folder in folders.items():
             clock = Stopwatch(trainer.progress.seconds)
             single_run.write_results(trainer, folder, clock, thread_budget())
-            single_run.write_report(read_run(folder, trainer.plan))
 
 
 def _steps_until_kept(trainer: Trainer) -> int:

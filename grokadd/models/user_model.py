@@ -137,12 +137,21 @@ def from_factory(
 
 
 @torch.no_grad()
-def draws_in_training(model: Model, sample: Sequences) -> bool:
-    """Whether a training pass takes random numbers from torch, as dropout does."""
-    with seeded(0):
-        before = torch.get_rng_state()
-        model.train()(_inputs(sample, model))
-        return not torch.equal(before, torch.get_rng_state())
+def varies_with_seed(
+    factory: Callable[[Task], object], task: Task, sample: Sequences, fresh: bool
+) -> bool:
+    """Whether two seeds give two models, or dropout. Unless `fresh`, both get the same weights."""
+    models = [from_factory(factory, task, sample, seed) for seed in (0, 1)]
+    if not fresh:
+        models[1].load_state_dict(models[0].state_dict())
+    found = []
+    for seed, model in enumerate(models):
+        with seeded(seed):
+            state = torch.get_rng_state()
+            found.append([model.train()(_inputs(sample, model)), *model.state_dict().values()])
+            if not torch.equal(state, torch.get_rng_state()):
+                return True
+    return not all(map(torch.equal, *found))
 
 
 def _logits(model: Model, tokens: Tensor, vocabulary: int) -> Tensor:

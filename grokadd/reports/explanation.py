@@ -24,6 +24,12 @@ _LINKS_SHOWN = 3
 
 
 def _ablation_table(found: Explanation) -> str:
+    if not found["ablation"]:
+        layers = (f"{stream_label(i)} is {plain_text(n)}" for i, n in enumerate(found["streams"]))
+        return (
+            f"The streams are the outputs of your model's own layers: {', '.join(layers)}. "
+            "Attention, ablation and the logit lens need the built-in transformer."
+        )
     names, rows = found["positions"], []
     for part in sorted(found["ablation"], key=lambda part: -part["loss_cost"]):
         links = ", ".join(
@@ -97,11 +103,8 @@ def summary(found: Explanation, timeline: Timeline | None) -> str:
     return "\n\n".join([*parts, *([_timeline_table(timeline)] if timeline else [])])
 
 
-def _sections(
-    found: Explanation, timeline: Timeline | None, image: Callable[[str, "Figure"], str]
-) -> list[str]:
-    """`image` saves a figure under a name, and returns its link."""
-    parts = [
+def _part_sections(found: Explanation, image: Callable[[str, "Figure"], str]) -> list[str]:
+    return [
         "## Attention and ablation",
         image("attention", figures.attention_figure(found)),
         "Each head and each MLP is replaced, in turn, by its mean output at each position. A part "
@@ -113,6 +116,13 @@ def _sections(
         "before each token of the reply.",
         image("lens", figures.lens_figure(found)),
     ]
+
+
+def _sections(
+    found: Explanation, timeline: Timeline | None, image: Callable[[str, "Figure"], str]
+) -> list[str]:
+    """`image` saves a figure under a name, and returns its link."""
+    parts = _part_sections(found, image) if found["ablation"] else [_ablation_table(found)]
     if found["probes"]:
         parts += [
             "## Probes",
@@ -159,9 +169,13 @@ def write_report(
     head = [
         f"# Inside the model at step {about['step']}, on {plain_text(str(about['cell']))}",
         f"{_lead(found)} Operands and the answer c are numbered by token, and the model is shown "
-        "the true reply. A stream is the residual stream after so many layers, so layer 1 is the "
-        "output of `blocks.0`.",
+        "the true reply.",
     ]
+    if found["ablation"]:
+        head[-1] += (
+            " A stream is the residual stream after so many layers, so layer 1 is the output of "
+            "`blocks.0`."
+        )
     with writing_to(folder):
         write_json(record, {**about, **environment(), **found, "training": timeline})
         parts = [*head, *_sections(found, timeline, image)]

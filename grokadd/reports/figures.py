@@ -31,13 +31,21 @@ def accuracy_figure(
     title: str,
     embeddings: Sequence[ArrayLike] = (),
 ) -> "Figure":
-    """With `embeddings`, one for each row of `history`, the circle is drawn apart from the line."""
+    """Each cell on problems whose mirror was not trained, with all its test problems faint behind.
+
+    With `embeddings`, one for each row of `history`, the circle is drawn apart from the line.
+    """
     figure = new_figure(7, 5)
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     steps = [row["step"] for row in history]
-    for index, cell in enumerate(history[0]["test"]["cells"]):
+    cells, apart = history[-1]["test"]["cells"], all("unmirrored" in row for row in history)
+    for index, cell in enumerate(cells):
         counts = [row["test"]["cells"][cell] for row in history]
         first, second = divmod(index, 3)
+        if apart and cell in history[-1]["unmirrored"]["cells"]:
+            usual = [100 * count["correct"] / count["total"] for count in counts]
+            above.plot(steps, usual, color=COLOURS[first % len(COLOURS)], alpha=0.3, linewidth=0.8)
+            counts = [row["unmirrored"]["cells"][cell] for row in history]
         above.plot(
             steps,
             [100 * count["correct"] / count["total"] for count in counts],
@@ -48,9 +56,10 @@ def accuracy_figure(
             markevery=max(1, len(steps) // 20),
             label=literal(cell),
         )
-    above.set(ylabel="test accuracy (%)", ylim=(-2, 102))
+    which = "\nwhere b, a was not trained; faint: all" if apart else ""
+    above.set(ylabel=f"test accuracy (%){which}", ylim=(-2, 102))
     above.set_title(title, wrap=True)
-    columns = 1 + len(above.lines) // 14  # more would not fit beside the axes
+    columns = 1 + len(cells) // 14  # more would not fit beside the axes
     above.legend(
         loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3, ncols=columns
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from grokadd.config.plan import RunPlan
 from grokadd.config.recipes import MODULAR
@@ -48,23 +48,36 @@ def measures_table(plan: RunPlan, history: Sequence[Evaluation]) -> str:
     if "gini" in last:
         rows.append(["key frequencies", ", ".join(map(str, last["key_frequencies"])) or "none"])
         rows.append(["Gini coefficient of the embedding", f"{last['gini']:.2f}"])
-    if not _is_published_set_up(plan):
-        return table(["measure", "this run"], rows)
-    beside = [[*row, published] for row, published in zip(rows, _PUBLISHED, strict=True)]
-    return table(["measure", "this run", "Nanda et al."], beside)
+    header = ["measure", "this run"]
+    if _is_published_set_up(plan):
+        header.append("Nanda et al.")
+        rows = [[*row, published] for row, published in zip(rows, _PUBLISHED, strict=True)]
+    if all("unmirrored" in row for row in history):
+        step = _first_learned(history, [row["unmirrored"]["accuracy"] for row in history])
+        name = f"first step with {_LEARNED:.0%} where b, a was not trained"
+        rows.insert(2, [name, step, ""][: len(header)])
+    return table(header, rows)
 
 
 def progress_figure(history: Sequence[Evaluation], title: str) -> "Figure":
     figure = new_figure(7, 7)
     accuracy, loss, norm = figure.subplots(3, sharex=True, height_ratios=(2, 3, 2))
     steps = [row["step"] for row in history]
+    apart = all("unmirrored" in row for row in history)
     for label, colour, scores in (
         ("training", COLOURS[0], [row["train"] for row in history]),
         ("test", COLOURS[1], [row["test"] for row in history]),
     ):
-        accuracy.plot(steps, [100 * s["accuracy"] for s in scores], color=colour, label=label)
+        thin: dict[str, Any] = (
+            {"linestyle": ":", "label": "test, all"} if apart and label == "test" else {}
+        )
+        shares = [100 * s["accuracy"] for s in scores]
+        accuracy.plot(steps, shares, **{"color": colour, "label": label} | thin)
         losses = [max(s["loss"], _SMALLEST_DRAWN_LOSS) for s in scores]
         loss.plot(steps, losses, color=colour, label=label)
+    if apart:
+        shares = [100 * row["unmirrored"]["accuracy"] for row in history]
+        accuracy.plot(steps, shares, color=COLOURS[1], label="test, b, a\nnot trained")
     if "excluded_loss" in history[0]:
         for label, colour, style, losses in (
             ("excluded", COLOURS[2], "--", [row["excluded_loss"] for row in history]),

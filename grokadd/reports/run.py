@@ -4,10 +4,11 @@ import math
 from dataclasses import asdict
 from typing import cast
 
-from grokadd.analysis.grokking import Collapse, measure_grokking
+from grokadd.analysis.grokking import Collapse, Rise, measure_grokking
 from grokadd.analysis.helix_fit import fit_helix
 from grokadd.analysis.scoring import Scores
-from grokadd.config.settings import Settings
+from grokadd.config.lineage import held_by
+from grokadd.config.settings import PATTERNS, Settings
 from grokadd.reports.figures import accuracy_figure
 from grokadd.reports.helix import HelixRecord, helix_summary, verdict_figure, verdict_sentence
 from grokadd.reports.modular import measures_note, measures_table, progress_figure
@@ -16,6 +17,7 @@ from grokadd.storage.files import WRONG
 from grokadd.storage.records import RunResult
 from grokadd.storage.run import Run, learning_curves
 from grokadd.tasks.modular import Modular
+from grokadd.tasks.splits import split_problems, stacked
 from grokadd.tasks.task import Count
 from grokadd.tasks.three_digits import ThreeDigits
 from grokadd.training.trainer import PROBES
@@ -98,6 +100,51 @@ def _helix_record(run: Run) -> HelixRecord | None:
     return asdict(fit_helix(run.embeddings(), stored["periods"])) | stored
 
 
+def _cells_and_total(test: Scores) -> list[tuple[str, Count]]:
+    cells = list(test["cells"].items())
+    if list(test["cells"]) == ["all"]:
+        return cells
+    total = "all"
+    while total in test["cells"]:
+        total += " together"
+    return [*cells, (total, test)]
+
+
+def embedding_note(run: Run) -> str | None:
+    """Says where the number embeddings came from, unless they started at random."""
+    settings = run.settings
+    planted = [each.settings.embedding for each in run.plan.ancestors]
+    inherited = next((name for name in planted if name in PATTERNS), None)
+    if settings.embedding in PATTERNS:
+        source = f"were planted as the pattern `{settings.embedding}`"
+    elif given := settings.embedding or settings.from_run:
+        source = f"were taken from {plain_text(given)}"
+        source += f", which descends from the planted pattern `{inherited}`" if inherited else ""
+    else:
+        return "The embeddings were frozen at random." if settings.freeze_embedding else None
+    if settings.freeze_embedding:
+        return f"The embeddings {source}, and frozen, so this run learned none of their structure."
+    return f"The embeddings {source}, so their structure need not have been learned in this run."
+
+
+def _ancestors_note(run: Run, test: Scores) -> str | None:
+    plan = run.plan
+    if not plan.ancestors:
+        return None
+    whole = stacked(split_problems(plan.task, "test", plan.settings.split_seed, plan.task.groups))
+    if not (seen := int(held_by(plan.ancestors, whole).sum())):
+        return None
+    counted = (
+        "No score counts them."
+        if "start" in _result(run)
+        else ("These stored scores count them; repeat the run for scores that do not.")
+    )
+    return (
+        f"{seen:,} of the test split's {len(whole):,} problems were in the training split of a run "
+        f"that this one descends from. {counted}"
+    )
+
+
 def summary(run: Run) -> str:
     """The closing table of a run that has ended."""
     result = _result(run)
@@ -107,23 +154,28 @@ def summary(run: Run) -> str:
     )
     if (test := result["test"]) is None:
         return f"{head}\n\nThe loss or the weights stopped being finite. Try a lower --lr."
-    extra = {_LABELS.get(name, name): count for name, count in _extra_scores(test)[0].items()}
-    counts: dict[str, Count] = {**test["cells"], "all": test, **extra}
-    counts |= {f"{name}, beyond training": c for name, c in test.get("beyond", {}).items()}
-    rows = [_accuracy_row(name, count) for name, count in counts.items() if count["total"]]
+    counts = [
+        *_cells_and_total(test),
+        *((_LABELS.get(name, name), count) for name, count in _extra_scores(test)[0].items()),
+        *((f"{name}, beyond training", count) for name, count in test.get("beyond", {}).items()),
+    ]
+    rows = [_accuracy_row(name, count) for name, count in counts if count["total"]]
     mse = "undefined" if test["mse"] is None else f"{test['mse']:.4g}"
     lines = [f"Mean squared error {mse}; {test['no_number']:,} answers were no number."]
     scores = table(["test problems", *_ACCURACY_COLUMNS], rows)
+    left_out, origin = _ancestors_note(run, test), embedding_note(run)
     if isinstance(run.task, Modular):
         trained = f"It trained on {len(run.problems('train')):,} of the {run.task.pairs:,} pairs."
-        return "\n\n".join([f"{head} {trained}", scores, measures_table(run.plan, run.history)])
+        measures = measures_table(run.plan, run.history)
+        return "\n\n".join(filter(None, [f"{head} {trained}", scores, left_out, measures, origin]))
     if helix := _helix_record(run):
         lines += map(verdict_sentence, helix["periodicity"])
         lines.append(
             f"The circle explains {helix['circular']:.1%} of the variance, and the line "
             f"{helix['linear']:.1%}."
         )
-    return "\n\n".join([head, scores, " ".join(lines)])
+    lines += [origin] if origin else []
+    return "\n\n".join(filter(None, [head, scores, left_out, " ".join(lines)]))
 
 
 def _collapses_cell(collapses: tuple[Collapse, ...]) -> str:
@@ -136,26 +188,45 @@ def _collapses_cell(collapses: tuple[Collapse, ...]) -> str:
     return f"{len(collapses)}, from {first.step:,.0f}; the last at {last.step:,.0f}, {ending}"
 
 
+def _midpoint(rise: Rise | None) -> str:
+    return f"{rise.midpoint:,.0f}" if rise else "–"
+
+
 def _learning_section(run: Run) -> str:
-    rows = []
+    apart, rows = all("unmirrored" in row for row in run.history), []
     for cell in run.settings.cells:
         curves = learning_curves(run, (cell,))
-        found = measure_grokking(curves["step"], curves["train"], curves["test"])
-        midpoints = (f"{rise.midpoint:,.0f}" if rise else "–" for rise in (found.train, found.test))
+        if "test" not in curves:  # an ancestor trained on all of them
+            continue
+        found = usual = measure_grokking(curves["step"], curves["train"], curves["test"])
+        beside = []
+        if apart:
+            counts = run.history[-1]["unmirrored"]["cells"].get(cell)
+            beside = [f"{counts['total']:,}" if counts else "none", _midpoint(usual.test)]
+            if counts:
+                found = measure_grokking(curves["step"], curves["train"], curves["unmirrored"])
         sharpness = f"{found.test.sharpness:.1f}" if found.test else "–"
-        rows.append([cell, *midpoints, sharpness, found.kind, _collapses_cell(found.collapses)])
+        judged = [_midpoint(found.train), _midpoint(found.test), sharpness, found.kind]
+        rows.append([cell, *judged, _collapses_cell(found.collapses), *beside])
+    header = ["cell", "training midpoint", "test midpoint", "sharpness", "learning", "collapses"]
+    mirror = "They may include problems whose mirror b, a was trained."
+    if apart:
+        header += ["b, a not trained", "midpoint on all"]
+        mirror = (
+            "Learning is judged on those whose mirror b, a was not trained, since a model may "
+            "answer the others from memory; a cell that has none is judged on all. The last two "
+            "columns give their number, and the test midpoint with the others counted too."
+        )
     figure = "![accuracy by cell](accuracy.png)"
     if isinstance(run.task, Modular):
         figure = f"![progress measures](progress.png)\n\n{measures_note(run.task)}"
     return (
         f"## Learning\n\n{figure}\n\n"
         f"Each point scores up to {run.task.probes or PROBES:,} test problems of a cell. "
-        "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "
+        + (f"{mirror} " if len(run.task.operand_names) == 2 else "")
+        + "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "
         "A collapse is a large fall in training or test accuracy after it has risen.\n\n"
-        + table(
-            ["cell", "training midpoint", "test midpoint", "sharpness", "learning", "collapses"],
-            rows,
-        )
+        + table(header, rows)
     )
 
 
@@ -173,12 +244,14 @@ def _errors_section(test: Scores) -> str:
 
 
 def _write_accuracies(run: Run, test: Scores) -> None:
-    cells: dict[str, Count] = {**test["cells"], "all": test}
-    groups = {"cell": cells, **_extra_scores(test)[1]}
+    groups = [
+        ("cell", _cells_and_total(test)),
+        *((name, list(counts.items())) for name, counts in _extra_scores(test)[1].items()),
+    ]
     rows = (
         [group, name, c["correct"], c["total"], *wilson_interval(c["correct"], c["total"])]
-        for group, counts in groups.items()
-        for name, c in counts.items()
+        for group, counts in groups
+        for name, c in counts
         if c["total"]
     )
     write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
@@ -199,6 +272,8 @@ def write_report(run: Run) -> None:
     parts = [f"# {plain_text(_title(run))}", summary(run)]
     if settings.from_run is not None:
         parts.append(f"Training started from the weights of {plain_text(settings.from_run)}.")
+    if plan.lr_note:
+        parts.append(f"Note: {plan.lr_note}.")
     published = DEPTH.get((settings.width, settings.layers))
     if plan.user.model or settings.heads != 4 or plan.model_config.ffn_width != 4 * settings.width:
         published = None
@@ -215,8 +290,10 @@ def write_report(run: Run) -> None:
         if (run.folder / WRONG).exists():
             parts.append(_errors_section(test))
     if helix := _helix_record(run):
-        save_figure(verdict_figure(run.embeddings(), helix, title), run.folder / "helix")
-        parts.append(f"## Helix\n\n{helix_summary(helix)}\n\n![helix](helix.png)")
+        planted = f", embedding {literal(settings.embedding)}" if settings.embedding else ""
+        save_figure(verdict_figure(run.embeddings(), helix, title + planted), run.folder / "helix")
+        section = ["## Helix", embedding_note(run), helix_summary(helix), "![helix](helix.png)"]
+        parts += filter(None, section)
     own = "".join(f" --{part} MODULE:NAME" for part in plan.user.records)
     repeat = f"python -m grokadd.run --config config.json{own} --out NEW"
     parts.append(f"Repeat this run with `{repeat}`.")

@@ -38,6 +38,8 @@ def tensorboard_log(
                 scalars[f"accuracy/{split}"] = row[split]["accuracy"]
                 for cell, count in row[split]["cells"].items():
                     scalars[f"{split}/{cell}"] = count["correct"] / count["total"]
+            if "unmirrored" in row:
+                scalars["accuracy/unmirrored"] = row["unmirrored"]["accuracy"]
             for name, value in scalars.items():
                 writer.add_scalar(name, value, row["step"])
             writer.flush()

@@ -18,6 +18,14 @@ def has_own_code(folder: Path) -> bool:
     return not read_config(folder / CONFIG, KIND).keys().isdisjoint(CONFIG_KEYS.values())
 
 
+def last_snapshot(folder: Path) -> NDArray[np.float32]:
+    """The number embeddings at a finished run's last evaluation."""
+    if read_json(folder / RESULT).get("status") == "diverged":
+        raise InputError(f"the run in {folder} diverged; give another")
+    snapshots = load_tensors(folder / EMBEDDINGS)[0]
+    return snapshots[max(snapshots, key=int)].numpy()
+
+
 def final_embeddings(folder: Path) -> tuple[NDArray[np.float32], list[float]]:
     """The embeddings at the last evaluation, and the periods of the helix in the result."""
     if not (folder / RESULT).exists():
@@ -26,5 +34,4 @@ def final_embeddings(folder: Path) -> tuple[NDArray[np.float32], list[float]]:
         raise InputError(
             f"{folder} has no number embeddings that a helix was fitted to; give another run"
         )
-    snapshots = load_tensors(folder / EMBEDDINGS)[0]
-    return snapshots[max(snapshots, key=int)].numpy(), helix["periods"]
+    return last_snapshot(folder), helix["periods"]

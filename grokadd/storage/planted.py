@@ -11,7 +11,7 @@ import numpy as np
 
 from grokadd.analysis.spectra import Floats
 from grokadd.config.settings import PATTERNS
-from grokadd.storage.embedding_source import final_embeddings
+from grokadd.storage.embedding_source import last_snapshot
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import RESULT
 
@@ -48,14 +48,15 @@ def _with_pattern(pattern: str, random: Floats, rng: np.random.Generator) -> Flo
     return _RANDOM_PART * random + _STRENGTH * random.std() * planted
 
 
-def _read_source(source: str, count: int) -> Floats:
+def read_source(source: str, count: int) -> Floats:
+    """The first `count` rows of an `--embedding` that is no pattern."""
     path = Path(source).expanduser()
     if source.startswith("hf:"):
         from grokadd.readers.hub import spelled_embeddings
 
         return spelled_embeddings(source.removeprefix("hf:"), count)
     if (path / RESULT).is_file():
-        return final_embeddings(path)[0].astype(float)
+        return last_snapshot(path)[:count].astype(float)
     if not path.is_file():
         raise InputError(
             f"embedding is {source!r}; give {', '.join(PATTERNS)}, a finished run, a matrix file "
@@ -63,13 +64,13 @@ def _read_source(source: str, count: int) -> Floats:
         )
     from grokadd.readers.matrix_file import read_matrix
 
-    return np.asarray(read_matrix(path, None, count), float)
+    return np.asarray(read_matrix(path, None, count), float)[:count]
 
 
 def _from_source(source: str, random: Floats, rng: np.random.Generator) -> Floats:
     """A matrix of another width keeps its leading components, at the random embedding's size."""
     count, width = random.shape
-    matrix = _read_source(source, count)[:count]
+    matrix = read_source(source, count)
     if len(matrix) < count or not np.isfinite(matrix).all() or not np.ptp(matrix, axis=0).any():
         raise InputError(
             f"embedding {source!r} has {len(matrix)} rows; give {count} that are finite and not "

@@ -23,6 +23,7 @@ class Evaluation(FourierMeasures):
     train: SplitScores
     validation: SplitScores
     test: SplitScores
+    unmirrored: NotRequired[SplitScores]  # those of `test` whose mirror was not trained, if any
 
 
 class RunResult(TypedDict):
@@ -33,6 +34,7 @@ class RunResult(TypedDict):
     test: Scores | None  # None if the run diverged
     helix: dict[str, Any] | None  # the fields of `HelixFit`
     produced_by: NotRequired[dict[str, Any]]  # a stamp of the settings; early folders lack it
+    start: NotRequired[str | None]  # a digest of the source weights and embedding
     versions: dict[str, str]
     platform: str
     device: str

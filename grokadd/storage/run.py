@@ -33,7 +33,8 @@ from grokadd.storage.files import (
     read_result,
 )
 from grokadd.storage.kept import kept_steps, read_kept
-from grokadd.storage.new_models import new_model
+from grokadd.storage.new_models import new_model, starting_weights
+from grokadd.storage.origin import read_origin, with_origin
 from grokadd.storage.records import Evaluation, RunResult
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
@@ -201,16 +202,25 @@ class Run:
         """The embeddings of the number tokens: 0 to 99, the ten digits, or the residues.
 
         Arguments:
-            step: The step of an evaluation in `history`; by default the model as it is.
+            step: 0, the step of an evaluation in `history`, or one of `kept_steps`; by default
+                the model as it is.
 
         Returns:
             (numbers, width).
         """
         if step is None:
             return self.network.number_embeddings(self.task.number_tokens).numpy()
-        if str(step) not in self.snapshots:
+        if str(step) in self.snapshots:
+            return self.snapshots[str(step)].numpy().copy()
+        if step in self.kept_steps:
+            return read_run(self.folder, self.plan, step).embeddings()
+        if str(step) != "0":
             raise InputError(f"step {step!r} was not evaluated; take a step from run.history")
-        return self.snapshots[str(step)].numpy().copy()
+        if (origin := read_origin(self.folder)) and origin.embeddings is not None:
+            return origin.embeddings.numpy()
+        model = new_model(self.plan)
+        starting_weights(self.plan, model)
+        return model.number_embeddings(self.task.number_tokens).numpy()
 
     def problems(self, split: str) -> Problems:
         """The problems of one split.
@@ -220,6 +230,7 @@ class Run:
 
         Returns:
             Their operands, (problems, 2), cell by cell; a fixed sample if the task draws them.
+            Validation and test lack those that a run which this one descends from trained on.
         """
         check_choice("split", split, SPLITS)
         return stacked(self.plan.problems(split))
@@ -243,13 +254,25 @@ class Run:
 
 
 def learning_curves(run: Run, cells: tuple[str, ...]) -> dict[str, list[float]]:
-    """Steps, and accuracy on the trained `cells` together, each weighted by its size."""
-    sizes = [run.task.training_size(cell, run.settings.split_seed) for cell in cells]
+    """Steps, and accuracy on the trained `cells` together, each weighted by its size.
+
+    The curves are "train", "test" and "unmirrored". One that some evaluation lacks is left out.
+    """
+    sizes = {cell: run.task.training_size(cell, run.settings.split_seed) for cell in cells}
+
+    def accuracy(row: Evaluation, split: str) -> float | None:
+        scores: Mapping[str, Any] = row
+        counts = {c: n for c, n in scores.get(split, {}).get("cells", {}).items() if c in cells}
+        whole = row["test"]["cells"] if split == "unmirrored" else counts
+        weights = [sizes[cell] * n["total"] / whole[cell]["total"] for cell, n in counts.items()]
+        shares = [n["correct"] / n["total"] for n in counts.values()]
+        return float(np.average(shares, weights=weights)) if counts else None
+
     curves: dict[str, list[float]] = {"step": [row["step"] for row in run.history]}
-    for split in ("train", "test"):
-        counts = [[row[split]["cells"][cell] for cell in cells] for row in run.history]
-        accuracies = [[count["correct"] / count["total"] for count in row] for row in counts]
-        curves[split] = [float(np.average(row, weights=sizes)) for row in accuracies]
+    for split in ("train", "test", "unmirrored"):
+        curve = [found for row in run.history if (found := accuracy(row, split)) is not None]
+        if len(curve) == len(run.history):
+            curves[split] = curve
     return curves
 
 
@@ -285,11 +308,14 @@ def _stored_plan(folder: Path, user: UserCode) -> RunPlan:
     return plan_from_config(config, user=user)
 
 
-def read_run(path: Path, plan: RunPlan, step: int | None = None) -> Run:
-    """`load_run`, for a caller that has the folder's plan."""
-    result = None
-    if (path / RESULT).exists():
+def read_run(
+    path: Path, plan: RunPlan, step: int | None = None, result: RunResult | None = None
+) -> Run:
+    """`load_run`, for a caller that has the folder's plan, and maybe a result not yet written."""
+    plan = with_origin(path, plan)
+    if result is None and (path / RESULT).exists():
         result = read_result(path, plan)
+    if result is not None:
         weights, embeddings = (read_final(path, name, result) for name in (MODEL, EMBEDDINGS))
         history, latest = read_history(path, embeddings), result["steps"]
     elif checkpoint := read_checkpoint(path, plan):

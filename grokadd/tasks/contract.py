@@ -12,6 +12,7 @@ from smoothrate._runkit.checks import InputError, check_integer
 
 _MAX_SIZE = 10**6  # of a vocabulary or a sequence
 _ENCODED = 20_000  # problems of each group and split that a fingerprint spells out
+_SCORES = ("accuracy", "correct", "total", "mse", "no_number", "cells", "beyond")
 _DRAWN, _DECODED = 500, 50  # problems of each group
 
 
@@ -31,6 +32,8 @@ def check_attributes(task: object) -> None:
     groups = task.groups
     if not (isinstance(groups, tuple) and groups and all(isinstance(g, str) for g in groups)):
         raise InputError(f"{name}.groups is {groups!r}; give a tuple of names")
+    if len(set(groups)) < len(groups):
+        raise InputError(f"{name}.groups is {groups!r}; give each name once")
 
 
 def _checked_rows(task: Task, source: str, rows: object) -> Problems:
@@ -105,3 +108,7 @@ def check_problems(task: Task, seed: int) -> None:
                     f"{name} has {problem} in both {owners[problem]} and {split}; keep the "
                     "splits apart"
                 )
+    train, test = (stacked(split_problems(task, s, seed, task.groups)) for s in ("train", "test"))
+    for score in task.extra_scores(test, np.arange(len(test)) % 2 == 0, train):
+        if score in _SCORES:
+            raise InputError(f"{name}.extra_scores gives {score!r}, which is taken; rename it")

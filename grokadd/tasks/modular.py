@@ -1,7 +1,7 @@
 """Arithmetic modulo p, spelled `a b = c` as in Nanda et al. (2023): one token for each residue."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from grokadd.tasks.names import MAX_MODULUS, SIGNS
 from grokadd.tasks.questions import parse_question
 from grokadd.tasks.sequences import Tokens
-from grokadd.tasks.splits import count_unmirrored, shuffled_pairs
-from grokadd.tasks.task import Answers, Count, Marks, Problems, Task
+from grokadd.tasks.splits import shuffled_pairs
+from grokadd.tasks.task import Answers, Problems, Task
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 
 
@@ -92,11 +92,6 @@ class Modular(Task):
                 f"write {expected % self.modulus}"
             )
         return (a, b), expected
-
-    def extra_scores(
-        self, problems: Problems, correct: Marks, trained: Problems
-    ) -> Mapping[str, Count]:
-        return {"unmirrored": count_unmirrored(problems, correct, trained)}
 
     @cached_property
     def cycle(self) -> NDArray[np.int64] | None:

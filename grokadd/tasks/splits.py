@@ -45,10 +45,6 @@ def among(problems: Problems, known: Problems) -> Marks:
     return np.array([tuple(row) in listed for row in problems.tolist()])
 
 
-def count_unmirrored(problems: Problems, correct: Marks, trained: Problems) -> Count:
-    return count(correct[~among(problems[:, ::-1], trained)])
-
-
 def kept_size(size: int, fraction: float) -> int:
     """How many of a group's training problems a fraction keeps: at least one."""
     return max(1, round(size * fraction))

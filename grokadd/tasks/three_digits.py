@@ -13,7 +13,7 @@ from grokadd.tasks.carries import carry_counts
 from grokadd.tasks.names import CELLS, DIRECTIONS, IMBALANCED_MIX
 from grokadd.tasks.questions import parse_question
 from grokadd.tasks.sequences import Tokens
-from grokadd.tasks.splits import count_unmirrored, shuffled_pairs
+from grokadd.tasks.splits import shuffled_pairs
 from grokadd.tasks.task import Answers, Count, Marks, Problems, Task
 from grokadd.tasks.tokens import (
     BOS,
@@ -96,8 +96,4 @@ class ThreeDigits(Task):
     def extra_scores(
         self, problems: Problems, correct: Marks, trained: Problems
     ) -> Mapping[str, Count | Mapping[str, Count]]:
-        """Accuracy where the mirror image (b, a) was not trained on, and by carries."""
-        return {
-            "unmirrored": count_unmirrored(problems, correct, trained),
-            "carries": carry_counts(problems, correct, self.operation),
-        }
+        return {"carries": carry_counts(problems, correct, self.operation)}

@@ -89,13 +89,16 @@ class Optimizer:
             betas=(BETA1, self.recipe.beta2),
             eps=EPSILON,
             weight_decay=self.recipe.weight_decay,
-            fused=True,
+            fused=not any(parameter.is_complex() for parameter in self.named.values()),
         )
         adamw.state.update({self.named[name]: state for name, state in self.adamw_state.items()})
         return adamw
 
     def step(self, lr: float, each: Callable[..., Iterable[object]] = map) -> None:
         """Update at learning rate `lr`. `each` may map the independent parts over threads."""
+        for parameter in self.named.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
         if self.recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.named.values(), self.recipe.clip, foreach=True)
         for group in self.adamw.param_groups:

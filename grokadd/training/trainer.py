@@ -22,8 +22,8 @@ from grokadd.storage.records import Evaluation, SplitScores
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.names import SPLITS
 from grokadd.tasks.sequences import Sequences
-from grokadd.tasks.splits import counts_by_group, only, stacked, trial_sequences
-from grokadd.tasks.task import Problems
+from grokadd.tasks.splits import only, stacked, trial_sequences
+from grokadd.tasks.task import Marks, Problems, count
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
@@ -145,11 +145,19 @@ class Trainer:
         due = step % plan.eval_every == 0 or step in (plan.phase_change, plan.steps)
         return due and self.progress.ending is None
 
-    def _probe(self, split: str) -> SplitScores:
-        probes = self.probes[split]
-        cells = counts_by_group(probes, mark(self.engine, self.task, stacked(probes)))
-        accuracies = [count["correct"] / count["total"] for count in cells.values()]
-        sizes = [len(problems) for problems in self.splits[split].values()]
+    @cached_property
+    def _unmirrored_probes(self) -> Marks:
+        return self.plan.unmirrored(stacked(self.probes["test"]))
+
+    def _scores(self, split: str, correct: Marks, counted: Marks | None = None) -> SplitScores:
+        """Of the split's probes, or the `counted` ones. Each stands for its share of its cell."""
+        cells, sizes, start = {}, [], 0
+        for cell, probes in self.probes[split].items():
+            part = slice(start, start := start + len(probes))
+            if len(marks := correct[part] if counted is None else correct[part][counted[part]]):
+                cells[cell] = count(marks)
+                sizes.append(len(self.splits[split][cell]) * len(marks) / len(probes))
+        accuracies = [each["correct"] / each["total"] for each in cells.values()]
         return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
 
     def _logits(self, problems: Problems) -> NDArray[np.float32]:
@@ -180,6 +188,9 @@ class Trainer:
             check_answers(self.model, self.task, sample, progress.step, reopened)
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         embedding = self.model.number_embeddings(self.task.number_tokens)
+        marks = {
+            split: mark(self.engine, self.task, stacked(self.probes[split])) for split in SPLITS
+        }
         row: Evaluation = {
             "step": progress.step,
             "epoch": progress.step / plan.epoch_steps,
@@ -187,10 +198,12 @@ class Trainer:
             "loss": sum(progress.losses) / since,
             "helix_r2": helix_r2(embedding) if embedding.diff(dim=0).any() else 0.0,
             "weight_norm": self._weight_norm(),
-            "train": self._probe("train"),
-            "validation": self._probe("validation"),
-            "test": self._probe("test"),
+            "train": self._scores("train", marks["train"]),
+            "validation": self._scores("validation", marks["validation"]),
+            "test": self._scores("test", marks["test"]),
         }
+        if self._unmirrored_probes.any():
+            row["unmirrored"] = self._scores("test", marks["test"], self._unmirrored_probes)
         if self.recipe.early_stop:
             problems = stacked(only(self.splits["validation"], plan.settings.cells))
             loss = mean_loss(self.engine, self.task, problems, self.recipe.answer_only)
