@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _OF_SWEEPS, _OF_STUDIES = (
     ("vary", "task", "model"),
-    ("most_repeats", "only_seeds", "only_arms", "only_budgets", "budgets", "rates"),
+    ("most_repeats", "only_seeds", "only_arms", "only_budgets", "budgets", "rates", "equal"),
 )
 _FIGURE_SECONDS = 2.0
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 from itertools import pairwise
@@ -32,11 +33,25 @@ from smoothrate._runkit.jobs import Failure
 CLAIMS = [claim.text for study in STUDIES.values() for claim in study.claims]
 
 
-@pytest.mark.parametrize("recipe", ["study", "paper"])
-def test_arms_get_equal_steps(recipe, tmp_path):
-    plans = design_for(tmp_path, "all", {"recipe": recipe, "repeats": 1}).plans(tuple(STUDIES))
+@pytest.mark.parametrize("flags", [{}, {"recipe": "paper", "equal": "steps"}])
+def test_arms_get_equal_steps(flags, tmp_path):
+    plans = design_for(tmp_path, "all", flags | {"repeats": 1}).plans(tuple(STUDIES))
     steps = {plan.steps for key, plan in plans.items() if key.arm != "grokking"}
-    assert (len(plans), steps) == (len(ARMS), {resolve({"recipe": recipe}).steps})
+    assert (len(plans), steps) == (len(ARMS), {391_000 if flags else 1600})
+
+
+@pytest.mark.parametrize(
+    ("arm", "batch", "steps", "shortened"),
+    [("64x4", 2048, 391_000, 20_000), ("3d+2d", 2025, 32_000, 1637), ("2d+2d", 1620, 4000, 205),
+     ("1d+1d", 80, 1000, 51)],
+)  # fmt: skip
+def test_the_papers_recipes_give_every_arm_its_1000_epochs(arm, batch, steps, shortened, tmp_path):
+    exact, short = (
+        design_for(tmp_path, "cells", {"recipe": recipe, "repeats": 1}).plan(design.RunKey(arm, 0))
+        for recipe in ("paper", "paper-short")
+    )
+    assert (exact.recipe.batch, exact.steps, short.steps) == (batch, steps, shortened)
+    assert exact.steps / exact.epoch_steps == pytest.approx(1000, abs=1)
 
 
 def test_small_arms_have_the_size_of_2d_2d():
@@ -60,7 +75,7 @@ def finished(tmp_path_factory):
 
 def test_a_study_reports_its_runs(finished):
     result, run = strict_json(finished / "result.json"), ga.load_run(finished / "runs/r2l-seed0")
-    assert [claim["verdict"] for claim in result["claims"]] == ["undecided"] * 2
+    assert [claim["verdict"] for claim in result["claims"]] == ["undecided"]
     with (finished / "runs.csv").open() as file:
         _, row = csv.DictReader(file)
     assert (row["arm"], float(row["r2"])) == ("r2l", run.result["helix"]["r2"])
@@ -128,35 +143,25 @@ def test_a_partial_report_tells_what_is_not_run_from_what_is_open(outcome, tmp_p
     outcomes = dict.fromkeys(whole.keys(["64x4", "r2l", "free"], range(6)), outcome)
     del outcomes[design.RunKey("free", 5)]
     for seed in range(6):
-        test = outcome.test | {"correct": outcome.test["total"] * (seed % 2)}
-        outcomes[design.RunKey("r2l", seed)] = replace(outcome, test=test)
-        outcomes[design.RunKey("64x4", seed)] = replace(
-            outcome, test=test | {"correct": test["total"] // 2}
-        )
+        rising = outcome.curves | {"step": (1, 2, 3, 4), "test": (0, 0, 1, 1)}
+        outcomes[design.RunKey(("r2l", "64x4")[seed % 2], seed)] = replace(outcome, curves=rising)
     printed = report.write_report(whole, outcomes)
     rows = {line.split("|")[1].strip(): line for line in printed.splitlines() if "|" in line}
     assert "left out: free-seed5." in printed
-    assert "not run" in rows["Depth beats width"]
-    assert "evenly split" in rows["L2R ends higher than R2L"]
-    assert "unknown in 5 seed(s)" in rows["The curriculum learns sooner"]
-    assert "takes at least 6 seeds" in rows["The curriculum wins"]
-    assert "would decide it" not in rows["The curriculum wins"]
-    titles = {axes.get_title() for axes in saved[tmp_path / "claims"].axes}
-    assert "The curriculum wins" in titles
-    assert "Depth beats width" not in titles
+    assert "not run" in rows["1"]
+    assert "evenly split" in rows["3"]
+    assert "unknown in 3 seed(s)" in rows["13"]
+    assert "not converged: 64x4, free; at this budget: undecided" in rows["12"]
+    titles = [axes.get_title().split(".")[0] for axes in saved[tmp_path / "claims"].axes]
+    assert titles[:3] == ["3", "12", "13"]
     assert [axes.get_title() for axes in saved[tmp_path / "depth"].axes] == ["width 64, 4 layers"]
 
 
 def test_only_the_arms_of_open_claims_gain_seeds(outcome, tmp_path):
-    def scoring(correct):
-        return replace(outcome, test=outcome.test | {"correct": correct, "total": 100})
-
     depth = design_for(tmp_path, "depth", {"repeats": 6})
-    outcomes = dict.fromkeys(depth.plans(depth.asked), scoring(50))
-    outcomes[design.RunKey("64x4", 0)] = scoring(10)  # one seed leaves "Depth beats width" open
-    wanted = running.next_stage(depth, outcomes, 24)
-    # No cell reaches 50% in these runs, so which is first is open too.
-    assert set(wanted) == set(depth.keys(["32x16", "64x4", "64x16"], range(12)))
+    outcomes = dict.fromkeys(depth.plans(depth.asked), outcome)
+    # Claim 1 is not testable and claim 2 fails. No cell reaches 50%, so their order is open.
+    assert set(running.next_stage(depth, outcomes, 24)) == set(depth.keys(["64x16"], range(12)))
     assert running.next_stage(depth, outcomes, 6) == []
 
 
@@ -248,14 +253,19 @@ def test_each_shape_has_its_rate_and_the_bridge_changes_one_thing_at_a_time(tmp_
     assert changes == [{"optimizer", "lr"}, {"dropout"}, {"answer_only"}]
 
 
-def test_an_early_folder_keeps_its_rule_when_it_is_extended(outcome, tmp_path, no_figures):
+def test_an_early_folder_shows_its_stored_verdicts_and_is_judged_by_todays_rule(
+    outcome, tmp_path, no_figures
+):
     folder = shutil.copytree(FIXTURES / "format-1/study", tmp_path / "study")
-    early = design_for(folder, "curriculum", {})
-    assert early.to_config()["rule"] == "t"
-    printed = report.write_report(early, dict.fromkeys(early.plans(early.held), outcome))
-    verdicts = {c["claim"]: c["verdict"] for c in strict_json(folder / "result.json")["claims"]}
-    assert "t interval" in printed
-    assert verdicts["A free embedding raises R²"] == "fails"  # at three seeds
+    stored = "study,claim,verdict,mean,half_width,measure\ntokens,L2R ends higher,fails,-1,0.2,x\n"
+    (folder / "claims.csv").write_text(stored)
+    early = design_for(folder, "tokens", {})
+    assert early.settings.repeats == 3
+    for _ in range(2):
+        report.write_report(early, dict.fromkeys(early.plans(early.held), outcome))
+        assert (folder / "earlier-claims.csv").read_text() == stored
+        assert re.search(r"L2R ends higher +\| +\| fails", (folder / "report.md").read_text())
+    assert [c["verdict"] for c in strict_json(folder / "result.json")["claims"]] == ["undecided"]
 
 
 @pytest.mark.parametrize(
@@ -264,8 +274,14 @@ def test_an_early_folder_keeps_its_rule_when_it_is_extended(outcome, tmp_path, n
         (["depth", "--rates", "32x5=0.1"], "a shape in rates"),
         (["depth", "--rates", "32x4=fast"], "32x16=0.004"),
         (["depth", "--budgets", 10, "--steps", 5], "drop one"),
+        (["bridge", "--lr", 0.1], "drop --lr"),
+        (["bridge", "--optimizer", "muon"], "drop --optimizer"),
+        (["bridge", "--dropout", 0.2], "drop --dropout"),
+        (["bridge", "--rates", "64x4=0.1"], "drop --rates"),
+        (["grokking", "--recipe", "fast"], "drop --recipe"),
+        (["depth", "--equal", "time"], "steps, epochs"),
         (["depth", "--most-repeats", 7], "most_repeats"),
-        (["depth", "--only-seeds", 3], "only_seeds"),
+        (["depth", "--only-seeds", 6], "only_seeds"),
         (["depth", "--only-arms", "r2l"], "64x16"),
         (["depth", "--only-budgets", 10], "has none"),
         (["depth", "--budgets", 10, 20, "--only-budgets", 30], "a budget of only_budgets"),
@@ -311,7 +327,12 @@ def marked(number):
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
 def test_each_figure_in_a_table_comes_from_the_arm_that_its_label_names(study):
     numbers = {arm: number for number, arm in enumerate(ARMS, 11)}
-    arm_of = {arm: arm for arm in ARMS} | {"at once": "64x4", "L2R": "64x4", "R2L": "r2l"}
+    arm_of = {arm: arm for arm in ARMS} | {
+        "at once": "64x4",
+        "all cells": "64x4",
+        "L2R": "64x4",
+        "R2L": "r2l",
+    }
     arm_of |= {size: "{}x{}".format(*size) for size in DEPTH}
     arm_of |= {
         label: arm for arm, label in study.arms.items() if study.name in ("planted", "bridge")

@@ -105,6 +105,9 @@ PAPER = Recipe(
     clip=1.0,
 )
 
+# It keeps the paper's learning rate × steps, in a 150th of its problems.
+PAPER_SHORT = replace(PAPER, batch=256, lr=0.002, steps=20_000, epochs=0, early_stop=False)
+
 # Tuned on validation accuracy, with seeds from 100 up.
 FAST = Recipe(
     architecture="prenorm",
@@ -194,6 +197,7 @@ RECIPES = {
     "fast": FAST,
     "study": STUDY,
     "paper": PAPER,
+    "paper-short": PAPER_SHORT,
     "grokking": GROKKING,
     "modular": MODULAR,
     "modular-fast": MODULAR_FAST,

@@ -13,8 +13,6 @@ SHAPES = {f"{width}x{layers}": (width, layers) for width, layers in DEPTH}
 EQUAL_SIZE = {"2d+3d": 0.1, "3d+2d": 0.1, "3d+3d": 0.01}
 IMBALANCED = (*IMBALANCED_MIX, "mix")
 SAME_DIGIT = ("2d+2d", "3d+3d")  # 1d+1d has 80 training problems, and 10 to test
-EQUAL_SIZED = (("1d+3d", "3d+1d", "2d+3d-small", "3d+2d-small"), ("2d+2d", "3d+3d-small"))
-SPLITTING = ("2d+3d", "3d+2d", "mix")  # arms that must learn to split a token into digits
 
 # From the study recipe towards the paper's; each level keeps the changes before it.
 _ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 0.003}

@@ -1,5 +1,6 @@
 """Which runs a study folder is to hold."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grokadd.config.plan import RunPlan, resolve
-from grokadd.config.recipes import MAX_STEPS, RECIPE_SETTINGS, RECIPES, Recipe
+from grokadd.config.recipes import MAX_STEPS, PAPER, RECIPE_SETTINGS, RECIPES, Recipe
 from grokadd.studies.arms import ARMS, BASELINE, SHAPES
 from grokadd.studies.catalogue import ALL, STUDIES
 from grokadd.studies.settings import StudySettings
@@ -20,8 +21,9 @@ from smoothrate._runkit.storage import DamagedFile
 
 KIND = "grokadd study"
 MAX_REPEATS, MAX_BUDGETS = 1000, 10
-RULES = MEDIAN_RULE, T_RULE = "median", "t"
 _EVALUATIONS = 40  # within the smallest budget
+_KEPT = ("repeats", "equal")  # unless they are given, a folder keeps its own
+_REPLACING = {"optimizer": "optimizer", "lr": "lr", "rates": "lr", "dropout": "dropout"}
 
 
 class RunKey(NamedTuple):
@@ -45,7 +47,6 @@ class Design:
     asked: tuple[str, ...]  # the studies to run now
     held: tuple[str, ...]  # those, and what the folder held before
     recipes: dict[str, Recipe]  # stored, so that a run added later matches the earlier ones
-    rule: str = MEDIAN_RULE
 
     @property
     def seeds(self) -> range:
@@ -56,7 +57,7 @@ class Design:
     def staged_seeds(self) -> range:
         """With those that the arms of open claims may gain."""
         most = max(self.settings.repeats, *STAGES)
-        return self.seeds if self.rule == T_RULE else range(self.seeds[0], self.seeds[0] + most)
+        return range(self.seeds[0], self.seeds[0] + most)
 
     @property
     def budgets(self) -> tuple[int | None, ...]:
@@ -87,11 +88,19 @@ class Design:
             self.recipes[arm.get("recipe", settings.recipe)], **arm.pop("recipe_values", {})
         )
         values |= arm
-        if base.steps is None and values["steps"] is None:  # equal steps, however small the cell
-            values["steps"] = resolve({"recipe": values["recipe"]}, base).steps
-        shortest = min(settings.budgets, default=None) or resolve(values, base).steps
+        whole = resolve({"recipe": values["recipe"], "steps": values["steps"]}, base)
+        share = 1.0
+        if settings.equal == "epochs" and "recipe" not in arm:
+            # An epoch is so many of the paper's batches, each no larger than it need be.
+            size = _training_size(resolve(values, base))
+            batches = math.ceil(size / PAPER.batch)
+            share = batches / math.ceil(_training_size(whole) / PAPER.batch)
+            if share < 1:
+                values.setdefault("batch", min(base.batch, math.ceil(size / batches)))
+        values["steps"] = max(1, round(share * whole.steps))
+        shortest = max(1, round(share * min(settings.budgets, default=whole.steps)))
         evaluations = base.epochs if base.early_stop else _EVALUATIONS
-        return resolve(values | {"eval_every": -(-shortest // evaluations)}, base)
+        return resolve(values | {"eval_every": math.ceil(shortest / evaluations)}, base)
 
     def lr_notes(self) -> list[str]:
         """The learning rates that were not asked for, and are not the recipes' own."""
@@ -102,8 +111,12 @@ class Design:
 
     def to_config(self) -> dict[str, Any]:
         recipes = {name: asdict(recipe) for name, recipe in self.recipes.items()}
-        head = {"kind": KIND, "studies": self.held, "rule": self.rule}
+        head = {"kind": KIND, "studies": self.held}
         return head | asdict(self.settings) | {"recipes": recipes}
+
+
+def _training_size(plan: RunPlan) -> int:
+    return round(plan.epoch_steps * plan.recipe.batch)
 
 
 def _rates(settings: StudySettings) -> dict[str, float]:
@@ -124,37 +137,48 @@ def _stored_design(folder: Path, config: dict[str, Any]) -> Design:
     values = {
         field.name: config[field.name] for field in fields(StudySettings) if field.name in config
     }
-    rule = config.get("rule", T_RULE)
+    values.setdefault("equal", "steps")
     if not (
         isinstance(studies, list)
         and isinstance(recipes, dict)
         and isinstance(values.get("repeats"), int)
-        and rule in RULES
     ):
         raise DamagedFile(f"{folder / CONFIG} is damaged; restore it")
     held = tuple(name for name in STUDIES if name in studies)
     kept = {name: build(Recipe, recipe) for name, recipe in recipes.items()}
-    return Design(folder, build(StudySettings, values), (), held, kept, rule)
+    return Design(folder, build(StudySettings, values), (), held, kept)
 
 
-def reconciled(folder: Path, settings: StudySettings, asked: tuple[str, ...]) -> Design:
+def _refuse_ignored(settings: StudySettings, studies: list[str]) -> None:
+    """An arm's own settings are what its study compares, so no flag may replace them."""
+    for study in studies:
+        arms = [ARMS[arm] for arm in STUDIES[study].arms]
+        for flag, name in _REPLACING.items():
+            if getattr(settings, flag) not in (None, ()) and any(name in arm for arm in arms):
+                raise InputError(f"the arms of {study} have their own {name}; drop --{flag}")
+    arms = [ARMS[arm] for arm in arms_of(tuple(studies))]
+    own = {arm.get("recipe", settings.recipe) for arm in arms}
+    if own and settings.recipe not in (*own, StudySettings.recipe):
+        raise InputError(f"{studies[0]} has a recipe of its own; drop --recipe")
+
+
+def reconciled(folder: Path, values: dict[str, Any], asked: tuple[str, ...]) -> Design:
     """The design to follow in `folder`, which may gain studies and repeats. Nothing is written."""
 
     def extended(earlier: Design | None) -> Design:
+        before = earlier.held if earlier else ()
+        kept = {name: getattr(earlier.settings, name) for name in _KEPT} if earlier else {}
+        settings = _checked(build(StudySettings, kept | values))
+        _refuse_ignored(settings, [name for name in asked if name not in before])
         recipes = {name: RECIPES[name] for name in (settings.recipe, "grokking")}
-        if earlier is None:
-            return Design(folder, settings, asked, asked, recipes)
-        held = tuple(name for name in STUDIES if name in (*asked, *earlier.held))
-        return Design(folder, settings, asked, held, recipes | earlier.recipes, earlier.rule)
+        held = tuple(name for name in STUDIES if name in (*asked, *before))
+        return Design(folder, settings, asked, held, recipes | (earlier.recipes if earlier else {}))
 
     read = partial(_stored_design, folder)
     return reconcile(folder, KIND, read, extended, growing=["repeats", "studies"], free=["recipes"])
 
 
-def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
-    """Check a command's settings, by themselves and against the folder."""
-    check_choice("study", study, [*STUDIES, "sweep", "all"])
-    settings = build(StudySettings, values)
+def _checked(settings: StudySettings) -> StudySettings:
     check_choice(
         "recipe", settings.recipe, [name for name in RECIPES if name not in RECIPE_SETTINGS]
     )
@@ -164,8 +188,16 @@ def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
         check_integer("a budget", budget, 1, MAX_STEPS)
     if settings.budgets and settings.steps is not None:
         raise InputError("budgets takes the place of steps; drop one")
+    as_published = settings.recipe.startswith("paper") and not (settings.budgets or settings.steps)
+    equal = settings.equal or ("epochs" if as_published else "steps")
+    check_choice("equal", equal, ("steps", "epochs"))
     budgets, rates = sorted(set(settings.budgets)), sorted(settings.rates)
-    settings = replace(settings, budgets=tuple(budgets), rates=tuple(rates))
-    design = reconciled(folder, settings, ALL if study == "all" else (study,))
+    return replace(settings, budgets=tuple(budgets), rates=tuple(rates), equal=equal)
+
+
+def design_for(folder: Path, study: str, values: dict[str, Any]) -> Design:
+    """Check a command's settings, by themselves and against the folder."""
+    check_choice("study", study, [*STUDIES, "sweep", "all"])
+    design = reconciled(folder, values, ALL if study == "all" else (study,))
     design.plans(design.asked)  # refuses settings that no run can follow
     return design

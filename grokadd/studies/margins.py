@@ -1,45 +1,32 @@
 """The quantities that claims compare. A margin is positive if its claim is true of one seed.
 
-Each comes with the arms that it reads. Times are percentages of the budget, so that one smallest
-effect serves every budget.
+Times are percentages of the budget, so that one smallest effect serves every budget. A claim of
+several parts takes the least of their margins, so it holds only if they all do.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
 from grokadd.analysis.grokking import DELAYED
-from grokadd.studies.arms import SPLITTING
-from grokadd.studies.claims import Margin
+from grokadd.studies.claims import Measure
 from grokadd.studies.outcomes import Outcome, Seed
 from grokadd.studies.statistics import Arrival
-from grokadd.tasks.names import CELLS
 
 Value = Callable[[Outcome], float]
-Reading = tuple[Margin, tuple[str, ...]]
 
-
-def _mean_over(runs: Seed, arms: Sequence[str], value: Value) -> float:
-    return float(np.mean([value(runs[arm]) for arm in arms]))
-
-
-def mean_of(value: Value, arms: Sequence[str]) -> Reading:
-    return lambda runs: _mean_over(runs, arms, value), tuple(arms)
-
-
-def contrast(value: Value, higher: Sequence[str], lower: Sequence[str]) -> Reading:
-    def margin(runs: Seed) -> float:
-        return _mean_over(runs, higher, value) - _mean_over(runs, lower, value)
-
-    return margin, (*higher, *lower)
+_ONSET = 0.1  # of the circle's growth
 
 
 def points(run: Outcome) -> float:
     return 100 * run.accuracy()
 
 
-def helix_figure(name: str) -> Value:
-    return lambda run: float(run.helix[name])
+def r2_paper(run: Outcome) -> float:
+    return 100 * float(run.helix["r2_paper"])
 
 
 def circle(run: Outcome) -> float:
@@ -51,76 +38,109 @@ def sharpness(run: Outcome) -> float:
     return run.sharpness
 
 
-def generalisation_gap(run: Outcome) -> float:
-    return 100 * (run.curves["train"][-1] - run.accuracy(*run.cells)) - 10
+def _mean_over(runs: Seed, arms: Sequence[str], value: Value) -> float:
+    return fmean(value(runs[arm]) for arm in arms)
 
 
-def threshold(*arms: str) -> Reading:
+def mean_of(value: Value, arms: Sequence[str]) -> Measure:
+    return Measure(lambda runs: _mean_over(runs, arms, value), tuple(arms))
+
+
+def contrast(value: Value, higher: Sequence[str], lower: Sequence[str]) -> Measure:
     def margin(runs: Seed) -> float:
-        shallow, middle, deep = (points(runs[arm]) for arm in arms)
-        return (deep - middle) - (middle - shallow)
+        return _mean_over(runs, higher, value) - _mean_over(runs, lower, value)
 
-    return margin, arms
-
-
-def _lead(early: Arrival, late: Arrival) -> float | None:
-    """Unknown if neither got there."""
-    if early.step is None and late.step is None:
-        return None
-    return 100 * (late.restricted - early.restricted) / early.budget
+    return Measure(margin, (*higher, *lower))
 
 
-def lead_of(cell: str, arm: str) -> Reading:
+def all_of(*parts: Measure) -> Measure:
     def margin(runs: Seed) -> float | None:
-        others = (runs[arm].arrival(0.5, other) for other in CELLS if other != cell)
-        next_ = min(others, key=lambda each: (each.restricted, each.step is None))
-        return _lead(runs[arm].arrival(0.5, cell), next_)
+        found = [part.margin(runs) for part in parts]
+        known = [each for each in found if each is not None]
+        return min(known) if len(known) == len(found) else None
 
-    return margin, (arm,)
-
-
-def sooner(level: float, early: str, late: str) -> Reading:
-    return lambda runs: _lead(runs[early].arrival(level), runs[late].arrival(level)), (early, late)
+    arms = dict.fromkeys(arm for part in parts for arm in part.arms)
+    return replace(parts[0], margin=margin, arms=tuple(arms))
 
 
-def lateness(arms: Sequence[str]) -> Reading:
+def ends_higher(higher: str, lower: str, cells: tuple[str, ...] = ()) -> Measure:
+    found = contrast(lambda run: 100 * run.accuracy(*cells), [higher], [lower])
+    return replace(found, final=True, capped=True, cells=cells)
+
+
+def ends_below(level: float, arm: str) -> Measure:
+    """On the cells that it was trained on."""
+    found = mean_of(lambda run: 100 * (level - run.accuracy(*run.cells)), [arm])
+    return replace(found, final=True)
+
+
+def _lead(early: Sequence[Arrival], late: Sequence[Arrival]) -> float | None:
+    """Unknown if none got there."""
+    if all(each.step is None for each in (*early, *late)):
+        return None
+    first, second = (fmean(each.restricted for each in group) for group in (early, late))
+    return 100 * (second - first) / early[0].budget
+
+
+def cells_lead(level: float, arm: str, early: Sequence[str], late: Sequence[str]) -> Measure:
+    def margin(runs: Seed) -> float | None:
+        return _lead(*([runs[arm].arrival(level, c) for c in cells] for cells in (early, late)))
+
+    return Measure(margin, (arm,))
+
+
+def sooner(level: float, early: str, late: str) -> Measure:
+    def margin(runs: Seed) -> float | None:
+        return _lead([runs[early].arrival(level)], [runs[late].arrival(level)])
+
+    return Measure(margin, (early, late))
+
+
+def lateness(arms: Sequence[str]) -> Measure:
     """Over the runs in which both accuracies rose."""
 
     def margin(runs: Seed) -> float | None:
         rises = [runs[arm].grokking for arm in arms]
         ratios = [g.test.midpoint / g.train.midpoint for g in rises if g.test and g.train]
-        return float(np.mean(ratios)) - DELAYED if ratios else None
+        return fmean(ratios) - DELAYED if ratios else None
 
-    return margin, tuple(arms)
+    return Measure(margin, tuple(arms))
 
 
-def helix_in_the_jump() -> Reading:
+def _doublings_apart(run: Outcome, midpoint: float) -> float:
+    """Between the circle's onset and `midpoint`. A circle that never forms counts as two."""
+    if run.helix["verdict"] != "circle":
+        return 2.0
+    share = np.array(run.curves["circular"])
+    level = share.min() + _ONSET * (share[-1] - share.min())
+    onset = run.curves["step"][np.flatnonzero(share <= level)[-1]]
+    return abs(math.log2(onset / midpoint))
+
+
+def circle_in_step(arms: Sequence[str]) -> Measure:
+    """Over the runs that learned to add. As for grokking, a delay is a factor of two in time."""
+
     def margin(runs: Seed) -> float | None:
-        fractions = []
-        for run in (runs[arm] for arm in SPLITTING):
-            steps, share = run.curves["step"], run.curves["circular"]  # the line comes long before
-            if (rise := run.grokking.test) and share[-1] > share[0]:
-                ends = rise.midpoint + rise.duration * np.r_[-0.5, 0.5]
-                before, after = np.interp(ends, steps, share)
-                fractions.append((after - before) / (share[-1] - share[0]))
-        return 100 * float(np.mean(fractions)) - 50 if fractions else None
+        rises = [(runs[arm], runs[arm].grokking.test) for arm in arms]
+        apart = [_doublings_apart(run, rise.midpoint) for run, rise in rises if rise]
+        return math.log2(DELAYED) - fmean(apart) if apart else None
 
-    return margin, SPLITTING
+    return Measure(margin, tuple(arms))
 
 
-def removal(control: str) -> Reading:
+def removal(control: str) -> Measure:
     def margin(runs: Seed) -> float | None:
         found = runs["free"].patching.get("10", {}).get("ablation", {})
         if control not in found:
             return None
         return 100 * float(found[control]["removed"] - found["helix"]["removed"])
 
-    return margin, ("free",)
+    return Measure(margin, ("free",))
 
 
-def rotation() -> Reading:
+def rotation() -> Measure:
     def margin(runs: Seed) -> float | None:
         found = runs["free"].patching.get("10", {}).get("rotation", {})
         return 100 * found["helix"]["moved"] - 50 if found.get("problems") else None
 
-    return margin, ("free",)
+    return Measure(margin, ("free",))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from grokadd.analysis.grokking import Grokking, measure_grokking
 from grokadd.studies.statistics import Arrival, arrival
 
@@ -20,7 +22,7 @@ class Outcome:
     phase_change: int
     epoch_steps: float
     training_set: tuple[int, int]  # its size, and how many number tokens occur nowhere in it
-    curves: dict[str, tuple[float, ...]]  # step, train, test, circular, and each cell's test
+    curves: dict[str, tuple[float, ...]]  # step, loss, train, test, circular, and each cell's test
     test: dict[str, Any]  # mse, and counts in all and by cell
     helix: dict[str, Any]  # at T = 10
     patching: dict[str, Any]  # by the names of `PATCHED_PERIODS`; empty if it was not patched
@@ -38,6 +40,21 @@ class Outcome:
             return 0.0
         counts = [self.test["cells"][cell] for cell in cells] or [self.test]
         return sum(count["correct"] for count in counts) / sum(count["total"] for count in counts)
+
+    def has_converged(self, tolerance: float, *cells: str) -> bool:
+        """Whether test accuracy, on the trained cells or on these, has no more to give.
+
+        It is within `tolerance` of 1, or its last fifth gains less than that on the fifth before.
+        """
+        cells, stopped_early = cells or self.cells, self.steps < self.budget
+        if stopped_early or self.accuracy(*cells) > 1 - tolerance:
+            return True
+        sizes = [self.test["cells"][cell]["total"] for cell in cells]
+        curve = np.average([self.curves[cell] for cell in cells], axis=0, weights=sizes)
+        if len(curve) < 5:
+            return False
+        *_, before, last = np.array_split(curve, 5)
+        return bool(last.mean() - before.mean() < tolerance)
 
     @cached_property
     def grokking(self) -> Grokking:

@@ -25,6 +25,7 @@ _MACHINE = ("versions", "platform", "device", "wall_seconds")
 
 def _curves(run: Run) -> dict[str, tuple[float, ...]]:
     curves = learning_curves(run, run.settings.cells)
+    curves["loss"] = [row["loss"] for row in run.history]
     curves["circular"] = [circular_share(run.embeddings(row["step"])) for row in run.history]
     for cell in run.task.groups:
         counts = (row["test"]["cells"][cell] for row in run.history)

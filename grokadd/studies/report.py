@@ -1,16 +1,17 @@
 """A study folder's report, built from its records alone."""
 
+import csv
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from grokadd.studies import t_rule
 from grokadd.studies.catalogue import STUDIES, Study
-from grokadd.studies.claims import Verdict, judge, margins_of, mark_holm
+from grokadd.studies.claims import Verdict, judge, mark_holm
 from grokadd.studies.claims_figure import claims_figure
-from grokadd.studies.design import T_RULE, Design, RunKey, arms_of
+from grokadd.studies.design import Design, RunKey, arms_of
 from grokadd.studies.outcomes import Outcome, Seed
-from grokadd.studies.statistics import STAGES
+from grokadd.studies.statistics import COVERAGE, STAGES
 from grokadd.studies.summaries import LEARNING_COLUMNS, LEARNING_NOTE, RISEN, learning_cells
 from grokadd.studies.tables import Table
 from grokadd.tasks.names import CELLS
@@ -22,9 +23,11 @@ from smoothrate._runkit.storage import write_atomic, write_json
 Outcomes = dict[RunKey, Outcome]
 
 _METHOD = (
-    "A claim holds if the interval of its median margin lies above zero, and otherwise fails if it "
-    "lies below the smallest effect that matters. It is judged at {}, {} and {} seeds, by exact "
-    "sign tests whose errors add up to under 5%."
+    "A claim is negligible if the interval of its median margin lies within the smallest effect "
+    "that matters, either way. Otherwise it holds if that interval lies above zero, and fails if "
+    "it lies below. It is not testable if it is about the end of training and an arm has not "
+    "converged, or if the arms are at the ceiling. It is judged at {}, {} and {} seeds, and over "
+    f"those three looks the interval covers the median {COVERAGE:.1%} of the time."
 ).format(*STAGES)
 _TABLES = (
     "Tables and curves are at the largest budget. A figure is the median over seeds, with their "
@@ -32,9 +35,11 @@ _TABLES = (
     f"{LEARNING_NOTE}"
 )
 _CLAIM_COLUMNS = (
-    *("study", "claim", "verdict", "mean", "half_width", "measure", "source", "seeds", "budget"),
+    *("study", "claim", "verdict", "mean", "at_budget", "measure", "source", "seeds", "budget"),
     *("median", "low", "high", "smallest", "published", "p_value", "holm", "seeds_needed"),
+    *("number", "recipe", "reason"),
 )
+CLAIMS, EARLIER_CLAIMS = "claims.csv", "earlier-claims.csv"
 
 
 def seeds_at(design: Design, outcomes: Outcomes, budget: int | None) -> list[Seed]:
@@ -49,14 +54,12 @@ def _verdicts(design: Design, outcomes: Outcomes) -> list[Verdict]:
     verdicts = []
     by_budget = {budget: seeds_at(design, outcomes, budget) for budget in design.budgets}
     for name in design.held:
-        for claim in t_rule.claims_of(name) if design.rule == T_RULE else STUDIES[name].claims:
+        for claim in STUDIES[name].claims:
             for budget, seeds in by_budget.items():
-                margins = margins_of(claim, seeds)
-                if design.rule == T_RULE:
-                    found = t_rule.judge(name, claim, margins, design.settings.repeats)
-                else:
-                    found = judge(name, claim, margins)
-                found["budget"] = design.plan(RunKey(claim.arms[0], design.seeds[0], budget)).steps
+                found = judge(claim, seeds, name)
+                plans = [design.plan(RunKey(arm, design.seeds[0], budget)) for arm in claim.arms]
+                found["recipe"] = plans[0].settings.recipe
+                found["budget"] = max(plan.steps for plan in plans)
                 verdicts.append(found)
     for place in range(len(by_budget)):
         mark_holm(verdicts[place :: len(by_budget)])
@@ -90,21 +93,19 @@ def _number(value: float | None) -> str:
 
 def _is_evenly_split(found: Verdict) -> bool:
     """Whether a sign test on known margins found no majority to project seeds from."""
-    by_signs = found["half_width"] is None and found["seeds"] >= min(STAGES)
     no_majority = found["verdict"] == "undecided" and not found["seeds_needed"]
-    return by_signs and no_majority and None not in found["margins"]
+    return found["seeds"] >= min(STAGES) and no_majority and None not in found["margins"]
 
 
 def _remark(found: Verdict) -> str:
     unknown, needed = found["margins"].count(None), found["seeds_needed"] or 0
-    small = found["verdict"] == "holds" and (found["high"] or math.inf) < found["smallest"]
     too_few = found["seeds"] < min(STAGES)  # the first look may well decide it
     remarks = {
         f"unknown in {unknown} seed(s)": unknown,
         f"about {needed:,} seeds would decide it": needed and not too_few,
         f"a verdict takes at least {min(STAGES)} seeds": needed and too_few,
         "the seeds are evenly split": _is_evenly_split(found),
-        "too small to matter": small,
+        f"{found['reason']}; at this budget: {found['at_budget']}": found["reason"],
         "survives Holm's correction": found["holm"],
     }
     return "; ".join(text for text, applies in remarks.items() if applies)
@@ -113,6 +114,7 @@ def _remark(found: Verdict) -> str:
 def _verdict_table(verdicts: Iterable[Verdict]) -> str:
     rows = (
         [
+            f"{found['number'] or 'ours'}",
             found["claim"],
             f"{found['budget']:,}",
             found["verdict"] if found["seeds"] else "not run",
@@ -124,24 +126,41 @@ def _verdict_table(verdicts: Iterable[Verdict]) -> str:
         ]
         for found in verdicts
     )
-    header = ["claim", "budget", "verdict", "margin", "interval", "seeds for", "the margin is", ""]
-    return table(header, rows)
+    header = ["claim", "budget", "verdict", "margin", "interval", "seeds for", "the margin is"]
+    return table(["", *header, ""], rows)
+
+
+def _trained_as(design: Design) -> str:
+    """Read from the runs' own settings, so that it names nothing that they did not follow."""
+    plans = [design.plan(key) for key in design.keys(arms_of(design.held), design.seeds[:1])]
+    names = {"recipe": "recipe", "optimizer": "optimiser", "lr": "learning rate"}
+    parts = []
+    for name, word in (names | {"dropout": "dropout"}).items():
+        values = sorted({getattr(plan.settings, name) for plan in plans})
+        parts.append(f"{word} {' or '.join(map(str, values))}")
+    return f"{', '.join(parts).capitalize()}, and equal {design.settings.equal}"
 
 
 def _introduction(design: Design, outcomes: Outcomes) -> list[str]:
-    settings = design.settings
-    changed = {name: getattr(settings, name) for name in ("steps", "optimizer", "lr", "dropout")}
-    changed["rates"] = " ".join(settings.rates) or None
-    changes = "".join(f", {name} {value}" for name, value in changed.items() if value is not None)
-    method = t_rule.METHOD if design.rule == T_RULE else _METHOD
-    parts = [
-        f"The `{settings.recipe}` recipe{changes}, {settings.repeats} seed(s). {method}",
-        _TABLES,
-    ]
-    parts += [f"Note: {note}." for note in design.lr_notes()]
-    if design.rule != T_RULE and settings.repeats < min(STAGES):
+    parts = [f"{_trained_as(design)}; {design.settings.repeats} seed(s). {_METHOD}", _TABLES]
+    if design.settings.repeats < min(STAGES):
         parts.append(f"Note: no claim can be decided yet; run again with --repeats {min(STAGES)}.")
     return parts + _gaps(design, outcomes)
+
+
+def _earlier_verdicts(folder: Path) -> list[str]:
+    """Sets aside the verdicts that a release with other claims stored, and shows them."""
+
+    def rows(name: str) -> list[dict[str, str]]:
+        text = (folder / name).read_text("utf-8") if (folder / name).exists() else ""
+        return list(csv.DictReader(text.splitlines()))
+
+    if any("at_budget" not in row for row in rows(CLAIMS)):
+        (folder / CLAIMS).replace(folder / EARLIER_CLAIMS)
+    columns = ["claim", "budget", "verdict", "measure"]
+    if stored := [[row.get(name, "") for name in columns] for row in rows(EARLIER_CLAIMS)]:
+        return ["## Verdicts stored by an earlier release, under its rule", table(columns, stored)]
+    return []
 
 
 def _gaps(design: Design, outcomes: Outcomes) -> list[str]:
@@ -204,14 +223,16 @@ def write_report(design: Design, outcomes: Outcomes) -> str:
                 save_figure(figure, folder / name)
                 page.append(f"![{name}]({name}.png)")
 
+    page += _earlier_verdicts(folder)
+
     order = {arm: place for place, arm in enumerate(arms_of(design.held))}
     keys = sorted(outcomes, key=lambda key: (order[key.arm], key.budget or 0, key.seed))
     if rows := [_row(key, outcomes[key]) for key in keys if not outcomes[key].diverged]:
         write_csv(folder / "runs.csv", list(rows[0]), (list(row.values()) for row in rows))
     claims = ([verdict.get(name) for name in _CLAIM_COLUMNS] for verdict in verdicts)
-    write_csv(folder / "claims.csv", _CLAIM_COLUMNS, claims)
+    write_csv(folder / CLAIMS, _CLAIM_COLUMNS, claims)
     write_atomic(folder / REPORT, "\n\n".join(page) + "\n")
-    found = {"recipe": design.settings.recipe, "rule": design.rule, "claims": verdicts}
+    found = {"recipe": design.settings.recipe, "claims": verdicts}
     found |= {"runs": rows, "missing": [key.name for key in _missing(design, outcomes)]}
     write_json(folder / RESULT, found | provenance(folder, (outcomes[key].machine for key in keys)))
     return "\n\n".join(closing)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from grokadd.experiments.stacked_runs import Runs
 from grokadd.storage.files import PATCHING, read_result, restore_damaged
 from grokadd.storage.run import read_run
 from grokadd.studies.catalogue import STUDIES
-from grokadd.studies.claims import judge, margins_of
+from grokadd.studies.claims import UNDECIDED, complete_seeds, judge
 from grokadd.studies.design import Design, RunKey, arms_of, reconciled
 from grokadd.studies.records import outcome_of, read_record, write_record
 from grokadd.studies.report import Outcomes, seeds_at, write_report
@@ -31,9 +32,9 @@ def next_stage(design: Design, outcomes: Outcomes, most_repeats: int) -> list[Ru
     seeds, keys = seeds_at(design, outcomes, design.budgets[-1]), []
     for name in design.asked:
         for claim in STUDIES[name].claims:
-            margins = margins_of(claim, seeds)
-            later = [count for count in STAGES if len(margins) < count <= most_repeats]
-            if later and judge(name, claim, margins)["verdict"] == "undecided":
+            done = len(complete_seeds(claim, seeds))
+            later = [count for count in STAGES if done < count <= most_repeats]
+            if later and judge(claim, seeds)["verdict"] == UNDECIDED:
                 keys += design.keys(claim.arms, design.staged_seeds[: later[0]])
     return sorted(dict.fromkeys(keys), key=lambda key: key.seed)
 
@@ -99,7 +100,9 @@ class StudyFolder(RunJobs):
         return {f: self.design.plan(key) for f, key in folders.items() if not (f / RESULT).exists()}
 
     def checked_config(self) -> dict[str, Any]:
-        design = self.design = reconciled(self.folder, self.design.settings, self.design.asked)
+        design = self.design = reconciled(
+            self.folder, asdict(self.design.settings), self.design.asked
+        )
         keys = design.keys(arms_of(design.held), design.staged_seeds)
         self._keys, self.outcomes = {design.run_folder(*key): key for key in keys}, {}
         # The report covers every study held, so each of their runs must be what it claims to be.

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class StudySettings:
     recipe: str = "study"
-    """study, fast or paper. The grokking study has a recipe of its own."""
-    repeats: int = 3
-    """Seeds of each run; a verdict needs six."""
+    """study, fast, paper or paper-short. The grokking study has a recipe of its own."""
+    repeats: int = 6
+    """Seeds of each run; six are the fewest that can give a verdict."""
     steps: int | None = None
     """Updates of each run; by default the recipe's."""
     budgets: tuple[int, ...] = ()
     """In place of steps: judge each claim at each of these numbers of steps."""
+    equal: str | None = None
+    """What arms with fewer training problems share with a run on all cells: steps or epochs. By
+    default epochs under the paper's recipes at their own length, and else steps."""
     rates: tuple[str, ...] = ()
     """Peak learning rates of single shapes, such as 32x16=0.004; the others take lr."""
     optimizer: str | None = None

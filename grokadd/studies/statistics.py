@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from scipy.special import bdtr, betaincinv, ndtri
 
 # At each number of seeds, an interval runs from the kth lowest margin to the kth highest. Each end
-# is wrong with chance 0.0156, 0.0193 and 0.0113, so with at most 0.046 over all three looks.
+# is wrong with chance 0.0156, 0.0193 and 0.0113, and 0.036 over all three looks.
 STAGES = {6: 1, 12: 3, 24: 7}
+COVERAGE = 0.928
 ERROR_RATE = 0.05
 _POWER = 0.8
 

@@ -81,7 +81,7 @@ def _helix(runs: Runs) -> list[Column]:
     r2, importance = ({arm: pair[i] for arm, pair in published.HELIX.items()} for i in (0, 1))
     powers = _seeds(runs, lambda run: run.helix["importance"][0])
     return [
-        Column("R², by the paper's formula", _seeds(runs, margins.helix_figure("r2_paper")), r2),
+        Column("R², by the paper's formula", _seeds(runs, lambda run: run.helix["r2_paper"]), r2),
         Column("importance (only the order compares)", powers, importance),
         Column("variance on a circle that passes the test, %", _seeds(runs, margins.circle)),
     ]
