@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
-from smoothrate._runkit.checks import InputError, check_choice
+from smoothrate._runkit.checks import InputError, check_choice, check_real
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.presentation import curve_style, literal, new_figure, save_figure, table
 from smoothrate._runkit.storage import to_json, writing_to
-from smoothrate.readers.curve_table import Columns, CurveFile, Series, read_curve_file
+from smoothrate.readers.curve_table import Columns, CurveFile, Series, read_curves
 
 if TYPE_CHECKING:
     from smoothrate.rates.power_law import PowerLaw
@@ -29,7 +29,12 @@ class Flags:
     size: str | None = None
     """The column of sizes; by default found by its name (n, size, samples, …)."""
     error: tuple[str, ...] = ()
-    """The column of errors (risk, error, loss, …), or several for a curve each."""
+    """The column of errors or scores (loss, accuracy, r2, …), or several for a curve each."""
+    best: float | None = None
+    """That column's best possible value: 0 for an error, 1 or 100 for a score; by default found
+    by its name."""
+    zero: str | None = None
+    """For sizes counted from 0: shift adds 1 to each, and drop leaves out size 0."""
     group: tuple[str, ...] = ()
     """The columns that name the curves (estimator, model, …), or none for one curve."""
     decimal: str | None = None
@@ -83,13 +88,18 @@ def main(flags: Flags) -> None:
 
     if flags.decimal is not None:
         check_choice("decimal", flags.decimal, _MARKS)
+    if flags.zero is not None:
+        check_choice("zero", flags.zero, ("shift", "drop"))
+    if flags.best is not None:
+        check_real("best", flags.best, 0)
     path, group = flags.file, flags.group
     if path is None:  # in "--group model FILE", the flag takes the file too
         if len(group) < 2:
             raise InputError("no file was given; name a table of sizes and errors first")
         path, group = Path(group[-1]), group[:-1]
-    columns = Columns(flags.size, flags.error, group, _MARKS.get(flags.decimal or ""))
-    found = read_curve_file(path, columns, flags.encoding)
+    mark = _MARKS.get(flags.decimal or "")
+    columns = Columns(flags.size, flags.error, group, mark, flags.best, flags.zero)
+    found = read_curves(path, columns, flags.encoding)
     curves, level = found.curves, _irreducible(flags.irreducible)
     laws, refusals = {}, []
     for name, series in curves.items():

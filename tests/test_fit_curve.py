@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from support import FIXTURES, call
 
@@ -12,7 +13,8 @@ LOG = [{"epoch": n / 512, "test": {"loss": 8 / n**0.5}, "step": n} for n in (256
 
 def read(tmp_path, text, encoding="utf-8", **columns):
     (path := tmp_path / "curve.csv").write_bytes(text.encode(encoding))
-    return read_curves(path, Columns(**columns))
+    found = read_curves(path, Columns(**columns))
+    return found.curves, found.notes
 
 
 @pytest.mark.parametrize(
@@ -44,18 +46,18 @@ def read(tmp_path, text, encoding="utf-8", **columns):
         json.dumps({"n": [256, 1024, 4096], "error": [0.5, 0.25, 0.125]}),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_tables_as_people_save_them(tmp_path, text, encoding):
-    (series,) = read(tmp_path, text, encoding)[0].values()
-    assert series.sizes == [256, 1024, 4096]
-    assert series.errors == pytest.approx([0.5, 0.25, 0.125])
+def test_tables_as_people_save_them(tmp_path, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (series,) = read(tmp_path, text, encoding)[0].values()
+        assert series.sizes == [256, 1024, 4096]
+        assert series.errors == pytest.approx([0.5, 0.25, 0.125])
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("", "no rows"),
-        (CLEAN.replace("0.25", "nan"), "line 3"),
+        (CLEAN.replace("0.25", "inf"), "line 3"),
         (CLEAN.replace("0.25", "-1"), "line 3"),
         (CLEAN.replace("1024", "1.024"), "--decimal"),
         (CLEAN.replace("1024", "1,024"), "more cells"),
@@ -66,7 +68,20 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
             "lr,n,error\n" + "".join(f"{k},{n},1\n" for k in (0.1, 0.2) for n in (1, 2, 4)),
             "--group",
         ),
-        ("n,accuracy\n1,0.5\n2,0.9\n4,1\n", "line 4.*below 1"),
+        ("n,accuracy\n1,0.5\n2,0.9\n4,1.2\n", "line 4.*best possible value, 1"),
+        ("layers,n,error\n" + "".join(f"{k},{n},1\n" for k in "12" for n in (1, 2, 4)), "--group"),
+        ("Fehler,Anzahl\n0.5,256\n0.25,1024\n0.125,4096\n", "--size"),
+        ("0.5,256\n0.25,1024\n0.125,4096\n", "--size"),
+        ("step,tokens,loss\n1,4090,3\n2,4102,2\n4,4077,1\n", "'tokens', 'step'"),
+        ("tokens/s,loss\n4090,3\n4102,2\n4077,1\n", "--size"),
+        ("step_time,loss\n4090,3\n4102,2\n4077,1\n", "--size"),
+        ("step,samples_per_second\n1,412\n2,405\n4,398\n", "--error"),
+        ("n,train_scores,test_scores\n1,0.9,0.5\n2,0.8,0.6\n4,0.7,0.7\n", "--error"),
+        ("n,train_score\n1,0.9\n2,0.8\n4,0.7\n", "an error, or a score"),
+        ("n,bleu\n1,12\n2,18\n4,21\n", "an error, or a score where higher is better"),
+        ("Wall time,Step,Value\n7,10,0.5\n8,20,0.7\n9,40,0.8\n", "an error, or a score"),
+        ("epoch,val_loss\n0,2\n1,1.4\n2,1.2\n", "epoch is counted from 0.*shift.*drop"),
+        ("Step,Value\n0,2\n1,1.4\n2,1.2\n3,1\n", "Step is counted from 0"),
         ('{"n": 1, "error": 2}\n{"n": 2, "err', "JSON is not valid"),
         (json.dumps({"train": LOG, "test": LOG}), "not one table"),
     ],
@@ -168,7 +183,7 @@ def test_our_own_table_reads_back_whole(tmp_path):
     names = ["#2 wide", "=1+1", 'a, "b"; c', "a", "A", "7", "mean"]
     rows = [[name, n, 0, 1 / n] for name in names for n in (1, 2, 4)]
     write_csv(tmp_path / "fits.csv", ["estimator", "n", "repeat", "risk"], rows)
-    curves = read_curves(tmp_path / "fits.csv", Columns())[0]
+    curves = read_curves(tmp_path / "fits.csv", Columns()).curves
     assert {name: curve.sizes for name, curve in curves.items()} == {n: [1, 2, 4] for n in names}
 
 
@@ -177,14 +192,68 @@ def test_a_sweeps_table_has_no_comments(names, tmp_path):
     header = (FIXTURES / "format-1/sweep/fits.csv").read_text().split()[0].split(",")
     rows = [[name, n, 0, 1 / n, "ok", ""] for name in names for n in (1, 2, 4)]
     write_csv(tmp_path / "fits.csv", header, [["failed", 1, 0, "", "diverged", "NaN"], *rows])
-    curves = read_curves(tmp_path / "fits.csv", Columns())[0]
+    curves = read_curves(tmp_path / "fits.csv", Columns()).curves
     sizes = {name: curve.sizes for name, curve in curves.items()}
     assert sizes == {"failed": []} | {name: [1, 2, 4] for name in names}
 
 
-def test_repeats_that_tie_by_chance_are_no_duplicates(tmp_path):
-    curves, notes = read(tmp_path, "n,error\n1,9\n1,9\n1,8\n2,5\n2,4\n4,2\n4,2\n")
-    assert (len(curves[""].errors), notes) == (7, [])
+@pytest.mark.parametrize("seed", ["", "7"])
+def test_folds_that_tie_are_kept_and_a_pasted_copy_is_not(seed, tmp_path):
+    folds = {50: [8, 8, 8, 8, 4, 4], 100: [5, 5, 5, 6, 6, 6], 200: [3, 3, 4, 4, 4, 4]}
+    rows = "".join(f"{n},{error},{seed}\n" for n in folds for error in folds[n])
+    for copies in (1, 2):
+        curves, notes = read(tmp_path, "n,error,seed\n" + rows * copies)
+        assert curves[""].errors == [error for n in folds for error in folds[n]]
+        assert ("duplicates: 18 row" in " ".join(notes)) == (copies == 2)
+
+
+N = np.array([100, 200, 400, 800, 1600])
+E, JITTER = 2 * N**-0.5, [412, 398, 405, 420, 401]
+
+
+def exponent(tmp_path, capsys, columns, *flags):
+    write_csv(tmp_path / "log.csv", [*columns], zip(*columns.values(), strict=True))
+    assert call("smoothrate.fit_curve", tmp_path / "log.csv", "--json", *flags) == 0
+    return json.loads(capsys.readouterr().out)["exponent"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"step": N, "eval_loss": E, "eval_samples_per_second": JITTER},
+        {"_step": N, "loss": E, "tokens/sec": JITTER, "batch_size": JITTER, "loss_scale": JITTER},
+        {"Step": range(5), "trainer/global_step": N, "focal-loss - val/acc": 1 - E},
+        {"step": N + 50, "num_input_tokens_seen": 512 * N, "loss": E},
+        {"epoch": N // 100, "eval_samples": [500] * 5, "eval_loss": E, "lr": E**2},
+        *({"n": N, name: 1 - E} for name in ("r2", "R^2", "f1", "val_roc_auc", "test_score")),
+        {"n": N, "F1 (%)": 100 - 100 * E},
+        {"train_sizes": N, "test_scores_mean": 1 - E, "test_scores_std": E**2},
+        {"n": N, "split0_test_score": E, "mean_test_score": 1 - E, "rank_test_score": N[::-1]},
+        {"n": N, "neg_mean_squared_error": -30 * E},
+        {"train_size": N, "test_score": -30 * E},
+        {"step": N, "perplexity": 100 * E},
+        {"n": N, "error": ["NA", E[1], "nan", E[3], E[4]]},
+        {"n": N, "error": [E[0], "#N/A", E[2], E[3], "null"]},
+        {"n": [*N, *N], "fold": [0] * 5 + [1] * 5, "error": [*E[:4], 0, *E[:4], 2 * E[4]]},
+    ],
+    ids=",".join,
+)
+def test_what_loggers_and_scikit_learn_export(columns, tmp_path, capsys):
+    assert exponent(tmp_path, capsys, columns) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags"),
+    [
+        ({"epoch": range(5), "val_loss": np.arange(1, 6) ** -0.5}, "--zero shift"),
+        ({"epoch": range(5), "val_loss": [9, *np.arange(1, 5) ** -0.5]}, "--zero drop"),
+        ({"n": N, "bleu": 100 - 90 * E}, "--best 100"),
+        ({"n": N, "brier_score": E}, "--best 0"),
+        ({"step": [*N, *N], "tag": [*"aaaaabbbbb"], "value": [*E, *1 - E]}, "--group tag"),
+    ],
+)
+def test_a_flag_settles_two_readings(columns, flags, tmp_path, capsys):
+    assert exponent(tmp_path, capsys, columns, *flags.split()) == pytest.approx(0.5)
 
 
 def test_the_output_names_the_choice_and_the_other_candidates(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import linregress, t
 
@@ -95,14 +96,32 @@ def test_verdicts(interval, verdict):
     ("sizes", "errors", "words"),
     [
         ([1, 2, 2], [3, 2, 1], "at least 3"),
-        ([1, 2, 3], [3, 0, 1], "above 0"),
-        ([1, 2, 3], [3, np.nan, 1], "nan"),
+        ([1, 2, 3], [3, 0, 1], "every error at size 2 is 0"),
+        ([1, 2, 3], [3, np.nan, 1], "2 different sizes have errors"),
+        ([1, 2, 3], [-3, -2, -1], "scikit-learn's negated scores"),
+        ([1, 2, 3], [[3, 3.1, 2.9], [2, 2.1, 1.9], [1, 1.1, 0.9]], "square"),
         ([1, 2, 3], [3, 2], "shape"),
     ],
 )
 def test_refusals(sizes, errors, words):
     with pytest.raises(ValueError, match=words):
         sr.fit_power_law(sizes, errors)
+
+
+def test_a_table_may_come_either_way_round():
+    errors = np.outer([1, 1.04, 0.97, 0.99], SIZES**-0.5)
+    square, sizes = errors[:, :4], SIZES[:4]
+    frames = pd.DataFrame(square, columns=sizes), pd.DataFrame(square.T, index=sizes)
+    laws = [sr.fit_power_law(SIZES, table) for table in (errors, errors.T)]
+    laws += [sr.fit_power_law(sizes, table) for table in (square, *frames)]
+    assert [law.exponent for law in laws] == pytest.approx([0.5] * 5)
+
+
+def test_a_perfect_fold_counts_and_a_missing_one_does_not():
+    errors = np.array([[8, 4, 2, 0], [7, np.nan, 1, 0], [9, 4, 3, 3]])
+    law = sr.fit_power_law([1, 4, 16, 64], errors)
+    assert law.exponent == pytest.approx(0.5)
+    assert -5 < law.interval[0] < 0.5 < law.interval[1] < 5
 
 
 def test_a_shallow_curve_above_a_large_irreducible_error_gets_a_warning():

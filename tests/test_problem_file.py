@@ -28,6 +28,7 @@ parse = partial(parse_question, operation="add")
         "| n | problem | answer |\n|---|---|---|\n| 1 | 100+23 | 123 |\n| 2 | 999+999 | 1 998 |\n",
         '"100+23"\t123\n"999+999"\t1.998E+03\n',
         "100+23,123\n999+999,1998\n",
+        "\x1b[32m100+23=123\x1b[0m\n999+999=\x1b[1;31m1998\x1b[m\x1b[K\n\x1a",
         'problem,answer,note\n100+23,123,"easy; no carry"\n999+999,1998,\n',
         "a,b,answer,reply\n100,23,123,7\n999,999,1998,\n",
         "Sheet one\nA;Op;B;Result\n100;+;23;123\n999;+;999;1998\n",
@@ -69,6 +70,13 @@ def test_a_faulty_problem_is_named(text, words, tmp_path, capsys, caplog):
 def test_a_short_list_of_products_in_cp1252(text, tmp_path):
     (tmp_path / "p.txt").write_text(text, encoding="cp1252")
     assert list(read_problems(tmp_path / "p.txt").values()) == text.splitlines()
+
+
+def test_colour_codes_are_named_and_then_left_out(tmp_path):
+    (path := tmp_path / "p.txt").write_text("\x1b[32m12+30=42\x1b[0m\n\x1b[1;31m7+8=15\x1b[0m\n")
+    with pytest.raises(InputError, match="terminal colour codes; try --encoding utf-8"):
+        read_problems(path)
+    assert read_problems(path, "utf-8") == {1: "12+30=42", 2: "7+8=15"}
 
 
 def test_a_comma_that_could_group_digits(tmp_path):

@@ -7,15 +7,16 @@ decimal commas.
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.json_rows import json_records
 from smoothrate._runkit.numerals import is_numeral
 from smoothrate._runkit.text import ENCODINGS, decode_file
 
@@ -27,6 +28,7 @@ _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ":
 _SNIFFED_CHARACTERS = 20_000
 _MAX_CELLS = 10**8
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*(\[|"|-?[\d.]+,)')
+_NOT_SPACE = re.compile(r"\S")
 _COMMENT = re.compile(r"#(?!(N/A|[A-Z/0]+[!?]|#{3,})$)")  # but not a spreadsheet's #REF!
 _SUMMARIES = {"total", "totals", "sum", "mean", "average", "grand total"}
 _FITS_HEADER = "estimator,n,repeat,risk,status,"  # a sweep wrote it, so there is nothing to guess
@@ -142,18 +144,12 @@ def _comments(rows: Rows, lines: list[str], data: list[int]) -> set[int]:
     marked = {line for line, cells in rows.items() if _COMMENT.match(cells[0])}
     if not marked or lines[0].startswith(_FITS_HEADER):
         return marked.difference(data)
-    others = [rows[line] for line in data if line not in marked]
-    names, widths = {cells[0] for cells in others}, {*map(len, others)}
-    has_words = any(any(map(str.isalpha, name)) and not is_numeral(name) for name in names)
-    if others and not (has_words and len(names) < len(others)):
+    others = [rows[line][0] for line in data if line not in marked]
+    names = {name for name in set(others) if any(map(str.isalpha, name)) and not is_numeral(name)}
+    if others and not (names and len(set(others)) < len(others)):
         return marked
-    return marked - {
-        line
-        for line in marked.intersection(data)
-        if not lines[line - 1].startswith("# ")
-        and rows[line][0][1:] not in names
-        and (len(rows[line]) in widths or not widths)
-    }
+    new = {line for line in marked.intersection(data) if rows[line][0][1:] not in names}
+    return marked - {line for line in new if not lines[line - 1].startswith("# ")}
 
 
 def _find_header(rows: Rows, data: list[int], known: Collection[str], numeric: bool) -> int:
@@ -170,8 +166,39 @@ def _check_size(rows: int, columns: int) -> None:
         raise InputError(f"{rows:,} rows by {columns:,} columns are too many; give fewer")
 
 
+def _flatten(value: Any, name: str = "") -> dict[str, str]:
+    """Nested values get dotted names, such as test.loss."""
+    if not isinstance(value, dict | list):
+        return {name[1:]: "" if value is None else str(value).strip()}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in items for k, v in _flatten(item, f"{name}.{key}").items()}
+
+
+def _records(document: Any) -> list[Any]:
+    """A list, the one list of objects inside an object, an object of columns, or a lone record."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = {key: value for key, value in document.items() if value and isinstance(value, list)}
+    tables = [key for key, value in lists.items() if isinstance(value[0], dict | list)]
+    if len(tables) > 1 or len({*map(len, lists.values())}) > 1 > len(tables):
+        raise InputError(f"the lists {', '.join(lists)} are not one table; keep one list of rows")
+    if tables or not lists:
+        return lists[tables[0]] if tables else [document]
+    if any(map(str.isdigit, lists)):
+        raise InputError("numbered lists could be rows or columns; give one list of rows")
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
 def _from_json(text: str) -> Table:
-    records = json_records(text)
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+    documents, end = [], 0
+    try:
+        while start := _NOT_SPACE.search(text, end):
+            document, end = decoder.raw_decode(text, start.start())
+            documents.append(document)
+        records = [*map(_flatten, _records(documents[0]) if len(documents) == 1 else documents)]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"the JSON is not valid ({error}); repair it") from None
     header = list(dict.fromkeys(name for record in records for name in record))
     _check_size(len(records), len(header))
     rows = {n: [record.get(name, "") for name in header] for n, record in enumerate(records, 1)}

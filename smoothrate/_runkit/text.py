@@ -1,5 +1,6 @@
 """Read a user's text file, whichever editor or spreadsheet saved it."""
 
+import re
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError
@@ -8,6 +9,8 @@ MAX_BYTES = 100 * 2**20
 # Among all encodings, a few bytes of text are too often taken for a rare one.
 ENCODINGS = frozenset({"ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
                        "cp1252", "cp932", "cp1251", "gb18030"})  # fmt: skip
+# A byte-order mark, a terminal's colours, and the end-of-file mark of DOS tools.
+_UNSEEN = re.compile(r"\A\ufeff|\x1b\[[\d;]*[mK]|\x1a\Z")
 
 
 def decode_file(
@@ -23,13 +26,12 @@ def decode_file(
         raise InputError(f"cannot read {path} ({error.strerror}); check the path") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB; give a smaller file")
-    content = content.removesuffix(b"\x1a")  # the end-of-file mark of DOS tools
     if encoding is None:
         encoding = chardet.detect(content, include_encodings=among, max_bytes=MAX_BYTES)["encoding"]
     if encoding is None:
-        raise InputError(f"{path} is not text; save it as UTF-8 text, or give its --encoding")
+        raise InputError(f"{path} is not text, or has terminal colour codes; try --encoding utf-8")
     try:
-        return content.decode(encoding).removeprefix("\ufeff"), encoding
+        return _UNSEEN.sub("", content.decode(encoding)), encoding
     except (LookupError, ValueError):
         raise InputError(f"cannot read {path} as {encoding!r}; give another --encoding") from None
 

@@ -76,14 +76,14 @@ class _Sample:
         return np.bincount(self.column, self.errors) / self.counts
 
     def by_repeat(self) -> Floats | None:
-        """(repeats, sizes), if every size has two repeats or more and repeats span sizes."""
+        """(repeats, sizes), if repeats span sizes, and each size has two with an error above 0."""
         if self.row is None or self.counts.min() < 2 or self.row.max() + 1 > len(self.errors) / 2:
             return None
         shape = (self.row.max() + 1, len(self.counts))
         sums, counts = np.zeros(shape), np.zeros(shape)
         np.add.at(sums, (self.row, self.column), self.errors)
         np.add.at(counts, (self.row, self.column), 1)
-        if (np.count_nonzero(counts, axis=0) < 2).any():
+        if (np.count_nonzero(sums, axis=0) < 2).any():  # or leaving one out gives a mean of 0
             return None
         return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
 
@@ -105,34 +105,58 @@ class _Sample:
         return _spread(0, (weights**2).sum() * (residuals**2).sum() / freedom, freedom)
 
 
-def _numbers(name: str, values: ArrayLike) -> Floats:
-    array = real_array(name, values)
-    if not (valid := np.isfinite(array) & (array > 0)).all():
-        raise InputError(f"{name} holds {array[~valid].flat[0]:g}; give finite numbers above 0")
-    return array
+def _by_size(n: Floats, errors: ArrayLike, values: Floats) -> Floats:
+    """A table of errors as (repeats, sizes), whichever way round it came."""
+    if len(values) != len(n) or np.array_equal(getattr(errors, "columns", None), n):
+        return values
+    if values.shape[1] != len(n) or np.array_equal(getattr(errors, "index", None), n):
+        return values.T
+    trend = np.log(n) - np.log(n).mean()
+    across, down = (abs(np.ma.masked_invalid(values).mean(axis).dot(trend)) for axis in (0, 1))
+    if down > across + 1e-9 * np.nansum(values):
+        raise InputError(
+            f"errors is square, {values.shape}, and its rows look more like sizes than like "
+            "repeats; if so pass errors.T, and otherwise a flat list with repeats="
+        )
+    return values
 
 
 def _gather(
     sizes: ArrayLike, errors: ArrayLike, repeats: ArrayLike | None
 ) -> tuple[Floats, _Sample]:
-    n, values = _numbers("sizes", sizes), _numbers("errors", errors)
-    if n.ndim != 1 or values.ndim not in (1, 2) or values.shape[-1] != len(n):
+    n, values = real_array("sizes", sizes), real_array("errors", errors)
+    if not (valid := np.isfinite(n) & (n > 0)).all():
+        raise InputError(f"sizes holds {n[~valid].flat[0]:g}; give finite numbers above 0")
+    if (invalid := np.isinf(values) | (values < 0)).any():
+        raise InputError(
+            f"errors holds {values[invalid].flat[0]:g}; give finite numbers from 0 up, and change "
+            "the sign of scikit-learn's negated scores"
+        )
+    if n.ndim != 1 or values.ndim not in (1, 2) or len(n) not in values.shape:
         raise InputError(
             f"sizes has shape {n.shape} and errors {values.shape}; "
             "give (k,) with (k,) or (repeats, k)"
         )
     if values.ndim == 2:
+        values = _by_size(n, errors, values)
         repeats = np.repeat(np.arange(len(values)), len(n))
         n, values = np.tile(n, len(values)), values.ravel()
     if repeats is not None:
         labels = np.array(repeats, dtype=object)
         if labels.shape != n.shape or not all(map(np.isscalar, labels)):
             raise InputError(f"repeats has shape {labels.shape}; give a label for each error")
-    distinct, column = np.unique(n, return_inverse=True)
+    kept = ~np.isnan(values)
+    distinct, column = np.unique(n[kept], return_inverse=True)
     if len(distinct) < MIN_SIZES:
-        raise InputError(f"there are {len(distinct)} different sizes; give at least {MIN_SIZES}")
-    row = None if repeats is None else np.unique(repeats, return_inverse=True)[1]
-    return distinct, _Sample(values, column, row)
+        raise InputError(f"{len(distinct)} different sizes have errors; give at least {MIN_SIZES}")
+    row = None if repeats is None else np.unique(np.asarray(repeats)[kept], return_inverse=True)[1]
+    sample = _Sample(values[kept], column, row)
+    if len(perfect := distinct[sample.means == 0]):
+        raise InputError(
+            f"every error at size {perfect[0]:g} is 0, which no power law reaches; "
+            "keep the sizes whose mean error is above 0"
+        )
+    return distinct, sample
 
 
 def _fit_irreducible(log_n: Floats, means: Floats) -> tuple[float, float, float]:
@@ -175,7 +199,8 @@ def fit_power_law(
 
     Arguments:
         sizes: (k,) sample sizes. A size may occur many times; three must differ.
-        errors: (k,), or (repeats, k).
+        errors: (k,) or (repeats, k); or (k, repeats), as scikit-learn's `learning_curve` has it.
+            NaN marks a missing error. Zeros are fine while each size's mean is above 0.
         repeats: the run that each of a flat list of errors belongs to.
         irreducible: the error that no amount of data removes: a known value, or "fit" to
             estimate it, which needs four sizes.
