@@ -1,5 +1,6 @@
 """`python -m smoothrate.rate_experiment`: measure how fast risk falls with the sample."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class Flags(Settings):
     out: Path | None = None
     """Run folder; by default runs/rate, or runs/PRESET. A rerun resumes, or extends the sweep."""
     refit: tuple[str, ...] = ()
-    """Estimators to fit again, even if their code looks the same."""
+    """Estimators to fit again; their stored fits are kept aside."""
     device: str = "auto"
     """auto, cpu or cuda."""
     workers: int | None = None
@@ -40,6 +41,8 @@ def main(flags: Flags) -> None:
 
     if flags.preset and flags.config:
         raise InputError("--preset and --config both give the settings; drop one")
+    if flags.scheduler and flags.workers is not None:
+        raise InputError("a Dask cluster has its own workers; drop --workers")
     folder = flags.out or Path("runs", flags.preset or "rate")
     resources = Resources(
         device=flags.device,
@@ -52,8 +55,11 @@ def main(flags: Flags) -> None:
     study = open_study(folder, flags.preset, flags.config, settings, resources, flags.refit)
     if flags.dry_run:
         print(study.dry_run(resources))
-    else:
-        print(f"{study.run(resources)}\n\nReport: {folder / 'report.md'}")
+        return
+    print(f"{study.run(resources)}\n\nReport: {folder / 'report.md'}")
+    if not study.has_results:
+        print(f"error: all the {study.noun} failed; the report gives the reasons", file=sys.stderr)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

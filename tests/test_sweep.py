@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +18,15 @@ from toy_estimators import Mean
 import smoothrate as sr
 from smoothrate._runkit.cluster import host_slot
 from smoothrate._runkit.presentation import new_figure
+from smoothrate.experiments.plan import resolve
+from smoothrate.experiments.records import Key, keys_of
+from smoothrate.experiments.sources import Travel, find_source
 from smoothrate.studies.presets import PRESETS
 
 COMMAND = "smoothrate.rate_experiment"
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
 SMALL = {"sizes": [16, 32, 64], "repeats": 2}
+SIZES = [256, 2048, 16384]
 SWEEP = SMALL | {"repeats": 3, "estimators": ["transformer", "ridge", "toy_estimators:Slow"]}
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -89,6 +94,123 @@ def test_no_verdict_where_the_floor_is_off_or_repeats_are_few():
     assert "5 repeats" in measure(["ridge"], sizes=[256, 1024, 4096])["ridge"].reason
 
 
+def curves(heights, repeats=12, **settings):
+    """Made-up fits, each within a few percent of so many times the floor."""
+    values = {"sizes": SIZES, "repeats": repeats, "estimators": list(heights)} | settings
+    plan, rng, records = resolve(values), np.random.default_rng(0), {}
+    floors = {n: sr.risk_floor(1, n, 1) for n in SIZES}
+    for key in keys_of(plan):
+        height = heights[key.estimator][SIZES.index(key.n)] * rng.uniform(0.97, 1.03)
+        outcome = {"status": "ok", "risk": height * floors[key.n], "details": {}}
+        records[key] = key._asdict() | outcome | {"fingerprint": "own"}
+    return sr.Result(plan, records)
+
+
+def test_a_poor_start_is_catching_up_and_every_verdict_has_its_height():
+    heights = {"late": [12, 4, 1.5], "high": [20, 20, 20], "worse": [1, 3, 9], "ridge": [1, 1, 1]}
+    result = curves(heights)
+    assert [(curve.verdict, round(curve.height)) for curve in result.values()][1:] == [
+        ("consistent", 20), ("slower", 9), ("consistent", 1)
+    ]  # fmt: skip
+    for words in ("catching up, at 1.5 times the floor", "consistent, at 20 times the floor"):
+        assert words in repr(result)
+    assert "verdict='catching up', height=1.5" in repr(result["late"])
+    assert curves(heights, inputs="markov")["late"].verdict == "catching up"  # on ridge
+    assert curves({"late": heights["late"]}, inputs="markov")["late"].verdict == "faster"
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "docs/piecewise").glob("[cln]*.csv")), ids=lambda p: p.stem
+)
+def test_the_published_piecewise_verdicts_follow_from_the_fits(path):
+    with path.open() as file:
+        rows = list(csv.DictReader(file))
+    plan, records = resolve(PRESETS["piecewise"].parts[path.stem]), {}
+    for row in rows:
+        key = Key(row["estimator"], int(row["n"]), int(row["repeat"]))
+        outcome = {"status": "ok", "risk": float(row["risk"]), "fingerprint": "own"}
+        records[key] = key._asdict() | outcome
+    result, page = sr.Result(plan, records), (ROOT / "docs/results.md").read_text()
+    line = page.partition("| `{}` | {} |".format(*path.stem.split("-")))[2].partition("\n")[0]
+    for name in ("transformer-trained", "transformer"):
+        curve = result[name]
+        half = np.ptp(curve.interval) / 2
+        assert f"{curve.exponent:.3f} ± {half:.3f} | {curve.verdict} |" in line
+
+
+def test_the_dimension_preset_draws_and_judges_the_rise_in_risk():
+    def part(channels, heights, outputs=1):
+        both = {"steady": [1.5] * 3, "lost": heights}
+        return curves(both, a=(1.0,), radius=1, channels=channels, outputs=outputs)
+
+    parts = {"few": part(1, [2, 2, 2]), "many": part(9, [96, 24, 6]), "more": part(9, [1] * 3, 2)}
+    extras = PRESETS["dimension"].extras(parts)
+    found = extras.findings["dimension"]
+    assert [(round(each["rise"]), each["matters"]) for each in found.values()] == [
+        (1, "no"), (12, "yes")
+    ]  # fmt: skip
+    drawn = extras.figures["dimension"].axes[0].lines[1]
+    assert list(drawn.get_xdata()) == [3, 27]
+    assert list(drawn.get_ydata()) == pytest.approx([2, 24], rel=0.02)
+
+
+def test_the_ladders_repeats_can_give_a_verdict():
+    values = PRESETS["ladder"].parts["rungs"]
+    settings = {name: getattr(resolve(values).settings, name) for name in ("sizes", "repeats")}
+    assert measure(["ridge"], **settings)["ridge"].verdict == "consistent"
+
+
+@pytest.mark.usefixtures("jobs_in_process")
+def test_another_tolerance_judges_the_same_fits_again(tmp_path, capsys):
+    settings = {"sizes": [256, 1024, 4096], "repeats": 5, "out": tmp_path}
+    assert measure({"mine": Mean}, **settings)["mine"].verdict == "slower"
+    before = stamps(tmp_path)
+    assert call(COMMAND, *as_flags(settings | {"tolerance": 0.99})) == 0
+    assert "consistent, at " in capsys.readouterr().out
+    assert strict_json(tmp_path / "result.json")["estimators"]["mine"]["verdict"] == "consistent"
+    assert stamps(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--estimators ridge --costly-repeats 5",
+        "--estimators ridge mlp --max-weight 2",
+        "--preset smoothness --estimators knn --max-nonzeros 900",
+        "--preset quick --importance level",
+        "--preset dimension --piecewise",
+        "--preset approximation --tolerance 0.1",
+        "--scheduler tcp://127.0.0.1:8786 --workers 2",
+    ],
+)
+def test_a_flag_that_nothing_would_obey_is_refused(flags, tmp_path, capsys):
+    assert call(COMMAND, *flags.split(), "--out", tmp_path) == 2
+    flag = flags.rpartition("--")[2].split()[0]
+    assert flag in capsys.readouterr().err.replace("_", "-")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("jobs_in_process")
+def test_a_command_whose_fits_all_failed_says_so_and_tries_them_again(tmp_path, monkeypatch):
+    measure(["ridge"], out=tmp_path)
+    flags = as_flags(SMALL | {"estimators": "toy_estimators:Slow", "out": tmp_path})
+    monkeypatch.setenv("TOY_SECONDS", "no number")
+    assert call(COMMAND, *flags) == 1
+    monkeypatch.delenv("TOY_SECONDS")
+    assert call(COMMAND, *flags) == 0
+
+
+def test_what_an_estimator_imports_of_the_users_goes_with_it_to_a_cluster(tmp_path, monkeypatch):
+    (tmp_path / "far_helper.py").write_text("WIDTH = 1\n")
+    (tmp_path / "far.py").write_text("import far_helper\nmake = lambda task: far_helper.WIDTH\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        __import__("far_helper").WIDTH = 2
+        source = find_source("far", "far:make", None, Travel(in_process=False, remote=True))
+    del sys.modules["far"], sys.modules["far_helper"]
+    assert source.factory.open()(None) == 2
+
+
 def test_estimators_see_the_same_draws_and_channels_are_shuffled(tmp_path):
     seen = {"a": [], "b": []}
 
@@ -122,14 +244,13 @@ def test_adapters_and_the_callers_state():
     assert risks[0] == pytest.approx(risks[1], rel=0.2)  # both are least squares on a line
 
 
-def test_extension_fits_only_what_is_new(tmp_path, caplog):
+def test_extension_fits_only_what_is_new(tmp_path):
     measure(["ridge"], out=tmp_path)
     before, target = stamps(tmp_path), (tmp_path / "targets/r0.npz").read_bytes()
     result = measure(["ridge", "knn"], out=tmp_path, sizes=[16, 32, 64, 4096], repeats=3)
     assert before.items() <= stamps(tmp_path).items()
     assert len(stamps(tmp_path)) == 24
     assert (tmp_path / "targets/r0.npz").read_bytes() == target
-    assert "truncation is too tight" in caplog.text
     assert [point["fits"] for point in result["knn"].points] == [3] * 4
 
 
@@ -143,6 +264,7 @@ def test_another_rule_is_refused_by_the_name_of_its_constant(tmp_path):
     assert stamps(tmp_path) == before
 
 
+@pytest.mark.usefixtures("jobs_in_process")
 def test_other_settings_are_refused_and_a_finished_folder_only_reports(unbroken, tmp_path, capsys):
     folder = shutil.copytree(unbroken, tmp_path / "copy")
     before = stamps(folder)
@@ -162,7 +284,7 @@ def test_config_repeats_a_run_on_more_workers(unbroken, tmp_path):
     assert same_fits(tmp_path, unbroken)
 
 
-def test_changed_code_refit_and_damage_are_fitted_again(tmp_path, monkeypatch, caplog):
+def test_refit_and_damage_are_fitted_again_and_an_edited_file_is_not(tmp_path, monkeypatch, caplog):
     source, folder = tmp_path / "my_model.py", tmp_path / "out"
     source.write_text("from toy_estimators import Mean as make\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -173,10 +295,10 @@ def test_changed_code_refit_and_damage_are_fitted_again(tmp_path, monkeypatch, c
         return [path.parent.name[:5] for path, _ in stamps(folder).items() - before.items()]
 
     assert len(refitted()) == 12
-    assert refitted() == []
     source.write_text(source.read_text() + "EDITED = True\n")
-    assert refitted() == ["my_mo"] * 6
+    assert refitted() == []
     assert refitted(refit=["ridge"]) == ["ridge"] * 6
+    assert len(list(folder.glob("superseded/ridge/1/*.json"))) == 6
     (folder / "fits/ridge/n16-r0.json").write_text('{"format": 1, "ris')
     assert refitted() == ["ridge"]
     assert "damaged" in caplog.text
@@ -279,7 +401,11 @@ def test_presets(preset, tmp_path, capsys):
     expected = [0.5, 0.5, 1, 1, 2, 2] if preset == "smoothness" else [1] * 6
     assert [part["theory"]["a_dagger"] for part in parts.values()] == pytest.approx(expected)
     assert (tmp_path / f"{preset}.png").exists()
-    capsys.readouterr()
+    loaded = sr.load_result(tmp_path)
+    for name, part in parts.items():
+        assert loaded[name]["ridge"].height == part["estimators"]["ridge"]["height"]
+    assert loaded.to_frame().groupby("sweep").size().to_dict() == dict.fromkeys(parts, 6)
+    assert repr(loaded) in capsys.readouterr().out
     assert call(COMMAND, "--config", tmp_path / "config.json", "--out", tmp_path, "--dry-run") == 0
     assert capsys.readouterr().out.count("jobs: 0 of 6") == 6
 

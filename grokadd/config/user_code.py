@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from grokadd.tasks.contract import check_attributes, fingerprint
 from grokadd.tasks.task import Task
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.identity import identity
+from smoothrate._runkit.identity import identity, written_identity
 
 Factory = Callable[[Task], Any]  # gives a torch module
 
@@ -18,6 +18,7 @@ CONFIG_KEYS = {"task": "user_task", "model": "user_model"}
 class CodeRecord(TypedDict):
     name: str  # only ever shown
     hash: str
+    written: NotRequired[str]  # a model's second hash; it is unchanged if either is
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,10 @@ class UserCode:
             stored = config.get(CONFIG_KEYS[part])
             if not isinstance(stored, dict):
                 found[part] = f"it has the built-in {part}, not {record['name']!r}"
-            elif stored.get("hash") != record["hash"]:
-                found[part] = (
-                    f"its {part} {stored.get('name')!r} had the hash {stored.get('hash')}, and "
-                    f"{record['name']!r} now has {record['hash']}"
-                )
+            elif not any(stored.get(key, "") == record.get(key) for key in ("hash", "written")):
+                found[part] = f"its {part} {stored.get('name')!r} is not today's {record['name']!r}"
+                if "written" in record and "written" not in stored:
+                    found[part] += ", or was stored under another version of Python"
         return found
 
 
@@ -95,4 +95,5 @@ def user_code(task: Task | None, model: Factory | None) -> UserCode:
             )
         name = getattr(model, "__name__", type(model).__name__)
         records["model"] = {"name": name, "hash": identity(model)}
+        records["model"]["written"] = written_identity(model)
     return UserCode(task, model, records)

@@ -1,27 +1,49 @@
-"""A hash of a user's object that changes when its behaviour may, and is alike in every process.
+"""Hashes of a user's object that change when its behaviour may, and are alike in every process.
 
-It follows a function's code, defaults, closure and the globals that it names; a class's methods and
-attributes; and an instance's state. Code of installed libraries counts by its name alone. What it
-cannot see are data files, the environment, and attributes that are looked up by a computed name.
+They follow a function's code, defaults, closure and the globals that it names; a class's methods
+and attributes; and an instance's state. Code of installed libraries counts by its name alone. What
+they cannot see are data files, the environment, and attributes looked up by a computed name.
+
+`identity` reads code as it is compiled, so it needs no source file. `written_identity` reads its
+syntax tree, so it outlasts a change of Python, of comments or of a setting that is never read.
+An object is unchanged if either hash is.
 """
 
+import ast
+import dataclasses
 import dis
 import hashlib
+import inspect
+import linecache
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 _OWN_PACKAGES = ("smoothrate", "grokadd")
+_INERT_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "simple")
+_COLLECTING = ("append", "extend", "add", "write")
+_UNKNOWN = object()
 
 
 def identity(thing: object) -> str:
+    return _digest(thing, _parts)
+
+
+def written_identity(thing: object) -> str:
+    return _digest(thing, _written_parts)
+
+
+def _digest(thing: object, parts_of: Callable[[Any], list[Any]]) -> str:
     digest, waiting = hashlib.sha256(), [thing]
     seen: dict[int, tuple[int, object]] = {}  # holds each object, lest its id be used again
     while waiting:
@@ -35,7 +57,7 @@ def identity(thing: object) -> str:
         else:
             if type(item) is not tuple:  # equal tuples are one object or two, as it happens
                 seen[id(item)] = len(seen), item
-            parts = _parts(item)
+            parts = parts_of(item)
             digest.update(f"{type(item).__name__} of {len(parts)};".encode())
             waiting += reversed(parts)
     return digest.hexdigest()[:16]
@@ -48,7 +70,8 @@ def _is_users_file(file: str) -> bool:
     return not (installed or Path(file).is_relative_to(library))
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
+    """Whether the module of this name is neither ours nor an installed library's."""
     top = (module or "").partition(".")[0]
     if top in (*_OWN_PACKAGES, *sys.builtin_module_names):
         return False
@@ -98,7 +121,7 @@ def _state(item: Any) -> list[Any]:
 
 
 def _class_parts(kind: type) -> list[Any]:
-    if not _is_users(kind.__module__):
+    if not is_users(kind.__module__):
         return [kind.__module__, kind.__qualname__]
     members = {
         name: value
@@ -108,23 +131,23 @@ def _class_parts(kind: type) -> list[Any]:
     return [kind.__qualname__, kind.__bases__, members]
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from _with_nested(constant)
 
 
-def _function_parts(function: FunctionType) -> list[Any]:
+def _function_parts(function: FunctionType, definition: ast.AST | None = None) -> list[Any]:
     closure = []
     for cell in function.__closure__ or ():
         try:
             closure.append(cell.cell_contents)
         except ValueError:  # not yet assigned
             closure.append(None)
-    if not _is_users(function.__globals__.get("__name__")):
+    if not is_users(function.__globals__.get("__name__")):
         return [function.__module__, function.__qualname__, closure]
-    steps = list(_instructions(function.__code__))
+    steps = [s for code in _with_nested(function.__code__) for s in dis.get_instructions(code)]
 
     def named_by(*operations: str) -> list[str]:
         return sorted({step.argval for step in steps if step.opname in operations})
@@ -135,7 +158,12 @@ def _function_parts(function: FunctionType) -> list[Any]:
     members = list(_module_members([*read.values(), *closure], attributes))
     imported = [_source(name) for name in named_by("IMPORT_NAME")]
     defaults = [function.__defaults__, function.__kwdefaults__]
-    return [function.__code__, defaults, closure, read, members, imported]
+    if definition is None:
+        return [function.__code__, defaults, closure, read, members, imported]
+    visible = read | dict(zip(function.__code__.co_freevars, closure, strict=True))
+    code = [_syntax(getattr(definition, part)) for part in ("args", "body")]
+    modules = [_syntax(_parsed(source)) for source in imported]
+    return [repr([code, modules]), defaults, list(_values_read(definition, visible)), members]
 
 
 def _module_members(values: list[Any], attributes: list[str]) -> Iterator[Any]:
@@ -145,7 +173,7 @@ def _module_members(values: list[Any], attributes: list[str]) -> Iterator[Any]:
         module = waiting.pop()
         if isinstance(module, ModuleType) and module.__name__ not in seen:
             seen.add(module.__name__)
-            if _is_users(module.__name__):
+            if is_users(module.__name__):
                 members = [vars(module)[name] for name in attributes if name in vars(module)]
                 waiting += members
                 yield from members
@@ -162,3 +190,129 @@ def _source(module: str) -> bytes:
     if spec and spec.has_location and spec.origin and _is_users_file(spec.origin):
         return Path(spec.origin).read_bytes()
     return b""
+
+
+def _written_parts(item: Any) -> list[Any]:
+    """As `_parts`, without what differs between versions of Python."""
+    if isinstance(item, FunctionType):
+        if is_users(item.__globals__.get("__name__")):
+            return _function_parts(item, _definition(item))
+        return [_public(item.__module__), *_function_parts(item)[1:]]
+    if isinstance(item, type):
+        return _written_class_parts(item)
+    if isinstance(item, set | frozenset):
+        return sorted(map(written_identity, item))
+    if isinstance(item, Enum):
+        return [item.name, item.value]
+    return [str(item)] if isinstance(item, PurePath) else _parts(item)
+
+
+def _public(module: str | None) -> list[str]:
+    """Libraries move their code between private modules."""
+    return [part for part in (module or "").lstrip("_").split(".") if not part.startswith("_")]
+
+
+def _written_class_parts(kind: type) -> list[Any]:
+    if not is_users(kind.__module__):
+        return [_public(kind.__module__), kind.__qualname__]
+
+    def is_generated(name: str, member: Any) -> bool:
+        if not isinstance(member, FunctionType):
+            return name.startswith("_") and issubclass(kind, Enum | tuple)
+        made = inspect.unwrap(member)
+        return name.startswith("_") and (
+            name.startswith("__annotate")
+            or not is_users(getattr(made, "__globals__", {}).get("__name__"))
+            or made.__code__.co_qualname.startswith("__create_fn__")  # by a dataclass
+        )
+
+    members = _class_parts(kind)[-1]
+    written = {name: m for name, m in sorted(members.items()) if not is_generated(name, m)}
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return [kind.__bases__, written, [(f.name, f.default, f.default_factory) for f in fields]]
+
+
+@lru_cache(maxsize=64)
+def _parsed(source: str | bytes) -> ast.Module:
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+@lru_cache(maxsize=64)
+def _compiled(source: str) -> set[CodeType]:
+    """All that the source compiles to: as a file, and statement by statement as in a notebook."""
+    tree, found = _parsed(source), set[CodeType]()
+    for unit in (tree, *(ast.Module([statement], []) for statement in tree.body)):
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+            found.update(_with_nested(compile(unit, "", "exec", dont_inherit=True)))
+    return found
+
+
+def _definition(function: FunctionType) -> ast.AST | None:
+    """None if there is no source, or if it was edited after the function was loaded."""
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    if code not in _compiled(source):
+        return None
+    places = {(line, start) for line, _, start, end in code.co_positions() if start != end}
+    found: ast.AST | None = None
+    for node in ast.walk(_parsed(source)):  # outer ones first
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+                return node
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":  # a line may have many
+            body = node.body
+            first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+            if places and all(first <= place < last for place in places):
+                found = node
+    return found
+
+
+def _syntax(node: Any) -> Any:
+    """A tree as lists, without docstrings, annotations and the empty fields of newer Pythons."""
+    if isinstance(node, list):
+        return [
+            _syntax(item)
+            for item in node
+            if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))
+        ]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _INERT_FIELDS]
+    return [type(node).__name__, *((n, _syntax(v)) for n, v in fields if v not in (None, []))]
+
+
+def _value_of(node: ast.AST, visible: dict[str, Any]) -> Any:
+    """Of `name`, `name.attribute` or `name["key"]`, where no code has to run to find it."""
+    if isinstance(node, ast.Name):
+        return visible.get(node.id, _UNKNOWN)
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        table = _value_of(node.value, visible)
+        return table.get(node.slice.value, _UNKNOWN) if type(table) is dict else _UNKNOWN
+    if not isinstance(node, ast.Attribute):
+        return _UNKNOWN
+    owner = _value_of(node.value, visible)
+    value = getattr(owner, "__dict__", {}).get(node.attr, _UNKNOWN)
+    if isinstance(owner, ModuleType):
+        return value if is_users(owner.__name__) else _UNKNOWN
+    return _UNKNOWN if hasattr(value, "__get__") else value
+
+
+def _values_read(node: ast.AST, visible: dict[str, Any]) -> Iterator[Any]:
+    """Of `config.width` only the width, and nothing of a log or a counter that is only written."""
+    children, written = list(ast.iter_child_nodes(node)), None
+    match node:
+        case ast.Name(ctx=ast.Store()):
+            return
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            written = node.value
+        case ast.Expr(ast.Call(ast.Attribute(owner, method), args)) if method in _COLLECTING:
+            children, written = [owner, *args], owner
+        case _ if (value := _value_of(node, visible)) is not _UNKNOWN:
+            yield value
+            return
+    for child in children:
+        if child is not written or _value_of(child, visible) is _UNKNOWN:
+            yield from _values_read(child, visible)

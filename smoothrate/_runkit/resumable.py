@@ -20,6 +20,8 @@ from smoothrate._runkit.storage import write_json
 _log = logging.getLogger(__name__)
 _LOGGED_FAILURES = 3
 
+Perform = Callable[[Callable[[str], Any]], Any]  # does `work(device)` now, where jobs are done
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -49,9 +51,12 @@ class JobFolder(ABC):
     def job_count(self) -> int:
         """Jobs in all, done or not."""
 
+    def review(self, perform: Perform) -> None:  # noqa: B027
+        """Test the records by doing some of their work again, and move aside any that fail."""
+
     @abstractmethod
     def prepare_jobs(self) -> list[Job]:
-        """The jobs to do. It may write what they need, and delete what they will replace."""
+        """The jobs to do. It may write what they need."""
 
 
 @contextmanager
@@ -71,9 +76,12 @@ def completed(
         each.checked_config()  # refuse before anything is written
     resources.check_scheduler()
     with ExitStack() as stack:
-        for each in folders:
-            stack.enter_context(claim(each.folder))
-            write_json(each.folder / CONFIG, each.checked_config())  # another may have come between
+        with _one_at_a_time(resources) as perform:
+            for each in folders:
+                stack.enter_context(claim(each.folder))
+                config = each.checked_config()  # another process may have come between
+                each.review(perform)
+                write_json(each.folder / CONFIG, config)
         pending = [each.prepare_jobs() for each in folders]
         jobs = [job for listed in pending for job in listed]
         for each, listed in zip(folders, pending, strict=True):
@@ -86,6 +94,22 @@ def completed(
         for group, place in _by_device(jobs, resources):
             _run(group, place, noun, shown, patience)
         yield
+
+
+@contextmanager
+def _one_at_a_time(resources: Resources) -> Iterator[Perform]:
+    """A local worker starts with the first work, and does all the rest."""
+    waiting: list[Any] = []
+    local = run_jobs(_perform, iter(waiting.pop, None), replace(resources, workers=1))
+
+    def perform(work: Callable[[str], Any]) -> Any:
+        if resources.scheduler is not None:
+            return list(run_jobs(_perform, [(0, work)], resources))[0][1]  # noqa: RUF015
+        waiting.append((0, work))
+        return next(local)[1]
+
+    with closing(local):
+        yield perform
 
 
 def _by_device(jobs: list[Job], resources: Resources) -> list[tuple[list[Job], Resources]]:

@@ -16,7 +16,7 @@ from smoothrate._runkit.jobs import Failure
 from smoothrate._runkit.probing import Prober
 from smoothrate._runkit.provenance import check_stamp, stamp
 from smoothrate._runkit.reconcile import reconcile
-from smoothrate._runkit.resumable import Job, JobFolder
+from smoothrate._runkit.resumable import Job, JobFolder, Perform
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json
@@ -25,6 +25,7 @@ from smoothrate.estimators.task import Task
 from smoothrate.experiments.constants import Constants, Values, take_constants
 from smoothrate.experiments.cost import LIBRARY_BYTES
 from smoothrate.experiments.plan import MAX_REPEATS, space_of
+from smoothrate.experiments.reuse import set_aside
 from smoothrate.experiments.settings import KIND, Settings
 from smoothrate.functions.floor import terms_within
 from smoothrate.functions.spaces import Space, truncation_for
@@ -36,6 +37,7 @@ PRESET = "approximation"
 _FLAGS = ("space", "a", "radius", "channels", "repeats", "seed")
 _TEST_POINTS = 4096
 _FINEST_WAVES = 3000  # terms that the finest default accuracy needs, about
+_ROUNDING = 1e-3  # the share by which another machine may move an error
 _TRAINING = {"steps": 4000, "batch": 1024, "growth": 1e-6}
 
 
@@ -51,7 +53,6 @@ class Measured(TypedDict, total=False):
     max_weight: float
     device: str
     reason: str  # if it failed
-    retry: bool
     wall_seconds: float
     settings: Values
 
@@ -161,6 +162,10 @@ def _measure(plan: ApproximationPlan, network: Network, device: str) -> Measured
     return cast(Measured, {"error": error, "device": device, **sizes})
 
 
+def _measure_on_cpu(plan: ApproximationPlan, network: Network, device: str) -> Measured:
+    return _measure(plan, network, "cpu")
+
+
 def _is_whole(record: Values) -> bool:
     numbers = [record.get(name) for name in ("error", "nonzeros", "max_weight")]
     measured = all(isinstance(v, int | float) and 0 <= v < math.inf for v in numbers)
@@ -210,8 +215,22 @@ class Approximation(JobFolder):
         return records
 
     def _pending(self) -> list[Network]:
-        done = {network for network, record in self.records().items() if not record.get("retry")}
+        done = {network for network, record in self.records().items() if "error" in record}
         return [network for network in self.plan.networks() if network not in done]
+
+    def review(self, perform: Perform) -> None:
+        """Before more are added, the smallest network of each kind must come out as it did."""
+        done = {network: r["error"] for network, r in self.records().items() if "error" in r}
+        for kind in dict.fromkeys(network.kind for network in self._pending()):
+            if (network := min((n for n in done if n.kind == kind), default=None)) is None:
+                continue
+            again = perform(partial(_measure_on_cpu, self.plan, network))
+            if not isinstance(again, Failure) and abs(again["error"] - done[network]) > (
+                _ROUNDING * done[network]
+            ):
+                kept = set_aside(self.folder, self.folder / "networks")
+                _log.warning("note: these networks are now made otherwise; the old are in %s", kept)
+                return
 
     def prepare_jobs(self) -> list[Job]:
         (self.folder / "networks").mkdir(exist_ok=True)
@@ -227,7 +246,7 @@ class Approximation(JobFolder):
 
     def _store(self, network: Network, outcome: Measured | Failure, seconds: float) -> str | None:
         if isinstance(outcome, Failure):
-            outcome = {"reason": outcome.reason, "retry": outcome.retry}
+            outcome = {"reason": outcome.reason}
         origin = {"wall_seconds": seconds, "settings": self.plan.stamp()}
         write_json(self._path(network), {**outcome, **origin})
         return outcome.get("reason")

@@ -17,7 +17,8 @@ def _memory(sweep: Sweep) -> float:
 
 
 def forecast(sweep: Sweep, prober: Prober, title: str = "") -> Forecast:
-    plan, pending, sampler = sweep.plan, sweep.pending(), sweep.sampler(0)
+    plan, pending = sweep.plan, sweep.expected_jobs()
+    sampler = sweep.sampler(plan.settings.sizes[-1], 0)
     settings, seconds, notes = plan.settings, {}, plan.cautions()
     for name in dict.fromkeys(key.estimator for key in pending):
         sizes = sorted({key.n for key in pending if key.estimator == name})
@@ -26,7 +27,7 @@ def forecast(sweep: Sweep, prober: Prober, title: str = "") -> Forecast:
         if trouble:
             notes.append(f"the estimate is too low, since a trial fit of {name} failed: {trouble}")
     jobs = (
-        f"{len(pending):,} of {sweep.job_count():,} fits to do ({len(settings.estimators)} "
+        f"{len(pending):,} of {sweep.job_count():,} fits to do ({len(sweep.sources)} "
         f"estimators × {len(settings.sizes)} sizes × up to {settings.repeats} repeats)"
     )
     if isinstance(plan.problem, SpaceProblem):

@@ -1,9 +1,10 @@
 """A sweep with nothing left open: checked, stored as `config.json`, and extended."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from smoothrate._runkit.checks import (
     InputError,
@@ -29,6 +30,7 @@ from smoothrate.rates.power_law import MIN_SIZES
 
 MIN_SIZE, MAX_SIZE, MAX_OUTPUTS, MAX_REPEATS, MAX_FITS = 8, 2**26, 4096, 10_000, 1_000_000
 _TEST_POINTS = 4096
+_CHEAP_TERMS = 1024
 _GROWING = ("sizes", "repeats", "costly_repeats")
 _NOT_IN_A_FIT = (*_GROWING, "estimators", "tolerance", "kind", "rule", "options")
 
@@ -40,6 +42,12 @@ def space_of(settings: Settings) -> Space:
     kind, a = SPACES[settings.space], settings.a
     if isinstance(a, tuple) and a and isinstance(a[0], tuple):
         space = kind(a)
+        shape = space.radius, space.channels
+        if settings.radius is not None and (settings.radius, settings.channels) != shape:
+            raise InputError(
+                "a is a whole array, with radius {} and {} channel(s); to change those, give --a "
+                "too".format(*shape)
+            )
     else:
         space = kind.from_offsets(a, radius=settings.radius, channels=settings.channels)
     if settings.piecewise:
@@ -70,6 +78,13 @@ class Plan:
     problem: RateProblem
     constants: Constants
     test_points: int  # noiseless outputs on which each risk is taken
+    # A sweep that has outgrown its targets continues their series for the new sizes alone. These
+    # are the plans that it followed before, each up to its largest size.
+    outgrown: tuple["Plan", ...] = ()
+
+    def at(self, n: int) -> "Plan":
+        """The plan whose targets the fits of this size have."""
+        return next((plan for plan in self.outgrown if n <= plan.settings.sizes[-1]), self)
 
     @property
     def space(self) -> Space:
@@ -89,11 +104,18 @@ class Plan:
         return min(settings.repeats, (is_costly and settings.costly_repeats) or settings.repeats)
 
     def floor(self, n: int) -> float | None:
-        return self.problem.floor(n * self.settings.outputs, self.settings.noise)
+        return self.at(n).problem.floor(n * self.settings.outputs, self.settings.noise)
 
     def cautions(self) -> list[str]:
         settings = self.settings
-        return self.problem.cautions(settings.sizes[-1], settings.outputs, settings.noise)
+        own = self.problem.cautions(settings.sizes[-1], settings.outputs, settings.noise)
+        return list(dict.fromkeys([*own, *(c for plan in self.outgrown for c in plan.cautions())]))
+
+    @property
+    def is_truncated_too_soon(self) -> bool:
+        settings, problem = self.settings, self.problem
+        observations = settings.sizes[-1] * settings.outputs
+        return isinstance(problem, SpaceProblem) and problem.is_short(observations, settings.noise)
 
     def to_config(self) -> Values:
         values = asdict(self.settings)
@@ -106,6 +128,10 @@ class Plan:
             values = {name: value for name, value in values.items() if name not in unused}
             values["problem"] = asdict(self.problem.facts)
         extras = {"test_points": self.test_points, **self.constants.to_config()}
+        if self.outgrown:
+            extras["outgrown"] = [
+                [p.settings.sizes[-1], p.settings.truncation] for p in self.outgrown
+            ]
         return {"kind": KIND, **values, **extras}
 
     def draws(self) -> Values:
@@ -148,13 +174,17 @@ def _checked_sweep(settings: Settings, radius: int, channels: int) -> Settings:
 
 
 def _default_truncation(space: Space, settings: Settings) -> float:
-    terms = terms_needed(space.a_dagger, settings.sizes[-1] * settings.outputs, settings.noise)
+    """Enough for the default sizes too, where that is cheap, so that a small sweep can grow."""
+    terms, room = (
+        terms_needed(space.a_dagger, sizes[-1] * settings.outputs, settings.noise)
+        for sizes in (settings.sizes, Settings.sizes)
+    )
     if terms > MAX_TERMS:
         raise InputError(
             f"a† = {space.a_dagger:g} at n = {settings.sizes[-1]:,} needs over {MAX_TERMS:,} "
             "terms, too many for memory; use smaller sizes, more noise or a smoother space"
         )
-    return truncation_for(space, terms)
+    return truncation_for(space, max(terms, min(room, _CHEAP_TERMS)))
 
 
 def _on_space(values: Values, space: Space | None) -> tuple[Settings, RateProblem]:
@@ -209,12 +239,13 @@ def resolve(
     values = {name: value for name, value in values.items() if value is not None}
     if earlier is not None:
         stored = earlier.to_config()
-        kept = ("truncation", "test_points", "estimators", "costly_repeats")
+        kept = ("truncation", "outgrown", "test_points", "estimators", "costly_repeats")
         values = {name: stored[name] for name in kept if stored.get(name) is not None} | values
     elif values.get("piecewise"):  # the trained transformer costs five times as much there
         values.setdefault("estimators", ("transformer", "ridge"))
     constants = take_constants(values, earlier.constants if earlier else None)
     test_points = values.pop("test_points", _TEST_POINTS)
+    stages = values.pop("outgrown", ())
     check_integer("test_points", test_points, 1, 2**20)
     if "problem" in values:
         problem = UsersProblem(build(Facts, values.pop("problem")))
@@ -226,7 +257,26 @@ def resolve(
     test_values = math.ceil(test_points / settings.outputs) * coordinates
     check_integer("test points × coordinates", test_values, 1, MAX_VALUES)
     built_ins = [name for name in settings.estimators if name in BUILT_IN]
-    return Plan(settings, resolved, constants.completed(built_ins), test_points)
+    plan = Plan(settings, resolved, constants.completed(built_ins), test_points)
+    try:
+        return replace(plan, outgrown=tuple(_truncated(plan, float(t), int(n)) for n, t in stages))
+    except (TypeError, ValueError):
+        raise InputError(f"outgrown is {stages!r}; give pairs of a size and a truncation") from None
+
+
+def _truncated(plan: Plan, truncation: float, largest: int) -> Plan:
+    """The plan with another truncation, up to this size."""
+    sizes = (*(n for n in plan.settings.sizes if n < largest), largest)
+    settings = replace(plan.settings, truncation=truncation, sizes=sizes)
+    problem = SpaceProblem(plan.space, truncation, settings.permute_channels, settings.inputs)
+    return replace(plan, settings=settings, problem=problem, outgrown=())
+
+
+def _spelt_as(earlier: Plan, plan: Plan) -> Plan:
+    """A flag lists `a` by offset and a space holds it as an array, which is no other setting."""
+    if isinstance(plan.problem, SpaceProblem) and earlier.space.a.tolist() == plan.space.a.tolist():
+        return replace(plan, settings=replace(plan.settings, a=earlier.settings.a))
+    return plan
 
 
 def plan_for(
@@ -234,23 +284,38 @@ def plan_for(
     values: Values,
     problem: Space | UsersProblem | None = None,
     built_ins: tuple[str, ...] = (),
+    has_fits: Callable[[str], object] = bool,
 ) -> Plan:
     """The plan to follow in `folder`: a new one, or the stored one, perhaps extended.
 
     `built_ins` are those that are used under other names, so that their options are stored too.
+    A stored estimator that `has_fits` stays in the plan, listed or not.
     """
 
-    def read(stored: Values) -> Plan:
-        if "preset" in stored:
-            raise InputError(f"{folder} holds the preset {stored['preset']}; give another --out")
-        if ("problem" in stored) != (isinstance(problem, UsersProblem) or "problem" in values):
+    def read(config: Values) -> Plan:
+        if "preset" in config:
+            raise InputError(f"{folder} holds the preset {config['preset']}; give another --out")
+        if ("problem" in config) != (isinstance(problem, UsersProblem) or "problem" in values):
             raise InputError(f"{folder} holds a sweep of another problem; give another --out")
-        return resolve(stored)
+        return resolve(config)
 
     def asked(earlier: Plan | None) -> Plan:
         plan = resolve(values, problem, earlier)
+        if earlier is not None:
+            listed = plan.settings.estimators
+            kept = [n for n in earlier.settings.estimators if n not in listed and has_fits(n)]
+            plan = resolve(values | {"estimators": (*kept, *listed)}, problem, earlier)
+            plan = _spelt_as(earlier, plan)
+            stored.append(earlier)
         return replace(plan, constants=plan.constants.completed(built_ins))
 
-    return reconcile(
-        folder, KIND, read, asked, growing=_GROWING, free=["estimators"], gaining=["options"]
-    )
+    stored: list[Plan] = []
+    free = ["estimators", "tolerance"]
+    plan = reconcile(folder, KIND, read, asked, growing=_GROWING, free=free, gaining=["options"])
+    largest = plan.settings.sizes[-1]
+    before = stored[0].settings.sizes[-1] if stored else largest
+    if before == largest or values.get("truncation") is not None or not plan.is_truncated_too_soon:
+        return plan
+    longer = _truncated(plan, _default_truncation(plan.space, plan.settings), largest)
+    so_far = _truncated(plan, cast(float, plan.settings.truncation), before)
+    return replace(longer, outgrown=(*plan.outgrown, so_far))

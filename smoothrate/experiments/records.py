@@ -5,6 +5,7 @@ import logging
 import math
 import re
 from contextlib import suppress
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
@@ -36,9 +37,8 @@ class Attention(TypedDict):
 class Outcome(TypedDict, total=False):
     """What a fit sends back."""
 
-    status: str  # ok, diverged or crashed
+    status: str  # ok, diverged, or crashed, which a rerun tries again
     reason: str  # if it is not ok
-    retry: bool  # whether a rerun tries again
     risk: float
     seconds: float
     device: str
@@ -50,17 +50,27 @@ class Outcome(TypedDict, total=False):
 
 
 class Record(Outcome):
-    """An outcome, and what produced it. The first release stored no `settings` or `identity`."""
+    """An outcome, and what produced it."""
 
     estimator: str
     n: int
     repeat: int
-    fingerprint: str
+    fingerprint: str  # "built-in NAME", with a hash of any `changes`; else the user's own
     wall_seconds: float
     settings: NotRequired[dict[str, Any]]
-    identity: NotRequired[str]
+    identity: NotRequired[str]  # this and `written` are hashes of the estimator's code
+    written: NotRequired[str]
     problem: NotRequired[str]  # the identity of a user's problem
     changes: NotRequired[dict[str, Any]]  # to a built-in's options
+
+
+def key_of(record: Record) -> Key:
+    return Key(record["estimator"], record["n"], record["repeat"])
+
+
+def is_finished(record: Record) -> bool:
+    """To diverge is a result of the estimator. To crash may be a fault of anything."""
+    return record["status"] != "crashed"
 
 
 def built_in_of(record: Record) -> str | None:
@@ -69,10 +79,11 @@ def built_in_of(record: Record) -> str | None:
     return words[1] if words[0] == "built-in" and words[1] in BUILT_IN else None
 
 
-def settings_stamp(plan: Plan, built_in: str | None) -> dict[str, Any]:
+def settings_stamp(plan: Plan, n: int, built_in: str | None) -> dict[str, Any]:
     """All in the config that a fit depends on."""
     options = plan.constants.of(built_in) if built_in else plan.constants.of_loop()
-    return stamp(plan.draws() | {f"the option {name}": value for name, value in options.items()})
+    draws = {name: value for name, value in plan.at(n).draws().items() if name != "outgrown"}
+    return stamp(draws | {f"the option {name}": value for name, value in options.items()})
 
 
 def keys_of(plan: Plan) -> list[Key]:
@@ -82,19 +93,26 @@ def keys_of(plan: Plan) -> list[Key]:
     return [Key(name, n, repeat) for repeat, n, name in order if repeat < plan.repeats_of(name)]
 
 
-def record_path(folder: Path, key: Key) -> Path:
-    name = re.sub(r"[^a-z0-9-]+", "_", key.estimator.lower())[:40]
-    if name != key.estimator:  # any name must be safe, and distinct, as a folder
-        name += "-" + hashlib.sha256(key.estimator.encode()).hexdigest()[:8]
-    return folder / "fits" / name / f"n{key.n}-r{key.repeat}.json"
+def fits_folder(folder: Path, estimator: str) -> Path:
+    name = re.sub(r"[^a-z0-9-]+", "_", estimator.lower())[:40]
+    if name != estimator:  # any name must be safe, and distinct, as a folder
+        name += "-" + hashlib.sha256(estimator.encode()).hexdigest()[:8]
+    return folder / "fits" / name
 
 
-def target_path(folder: Path, repeat: int) -> Path:
-    return folder / "targets" / f"r{repeat}.npz"
+def _file_name(key: Key) -> str:
+    return f"n{key.n}-r{key.repeat}.json"
+
+
+def target_path(folder: Path, plan: Plan, n: int, repeat: int) -> Path:
+    """A longer series of the same target gets a file of its own."""
+    stage = plan.at(n)
+    suffix = "" if stage is plan.at(0) else f"-truncation{stage.settings.truncation:g}"
+    return folder / "targets" / f"r{repeat}{suffix}.npz"
 
 
 def write_record(folder: Path, record: Record) -> None:
-    path = record_path(folder, Key(record["estimator"], record["n"], record["repeat"]))
+    path = fits_folder(folder, record["estimator"]) / _file_name(key_of(record))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_json(path, dict(record))
 
@@ -110,11 +128,21 @@ def _is_whole(record: dict[str, Any], key: Key) -> bool:
     )
 
 
-def read_records(folder: Path, plan: Plan) -> dict[Key, Record]:
-    """The whole records. One that was made under other settings than the plan's is refused."""
-    records, stamps = {}, {name: settings_stamp(plan, name) for name in (None, *BUILT_IN)}
+def any_finished(folder: Path, estimator: str) -> Record | None:
+    """One of the estimator's finished fits, whatever the plan."""
+    for path in fits_folder(folder, estimator).glob("*.json"):
+        with suppress(DamagedFile, KeyError):
+            record = cast(Record, content := read_json(path))
+            if _is_whole(content, key_of(record)) and is_finished(record):
+                return record
+    return None
+
+
+def read_fits(folder: Path, plan: Plan, estimator: str, place: Path) -> dict[Key, Record]:
+    """The whole records in `place`. One made under other settings than the plan's is refused."""
+    records, stamp_for = {}, cache(partial(settings_stamp, plan))
     for key in keys_of(plan):
-        if not (path := record_path(folder, key)).exists():
+        if key.estimator != estimator or not (path := place / _file_name(key)).exists():
             continue
         try:
             content = read_json(path)
@@ -124,14 +152,21 @@ def read_records(folder: Path, plan: Plan) -> dict[Key, Record]:
             _log.warning("the record %s is damaged; its fit counts as not done", path)
             continue
         records[key] = record = cast(Record, content)
-        check_stamp(folder, record.get("settings"), stamps[built_in_of(record)])
+        check_stamp(folder, record.get("settings"), stamp_for(key.n, built_in_of(record)))
+    return records
+
+
+def read_records(folder: Path, plan: Plan) -> dict[Key, Record]:
+    records: dict[Key, Record] = {}
+    for name in plan.settings.estimators:
+        records |= read_fits(folder, plan, name, fits_folder(folder, name))
     if any("settings" not in record for record in records.values()):
         _check_unstamped(folder, plan)
     return records
 
 
 def _check_unstamped(folder: Path, plan: Plan) -> None:
-    """The first release's records hold no settings, but its floors and targets follow from them."""
+    """Records that hold no settings are checked by the floors and targets beside them."""
     floors = {}
     with suppress(DamagedFile, LookupError, TypeError, AttributeError):
         if (folder / RESULT).exists():
@@ -139,10 +174,11 @@ def _check_unstamped(folder: Path, plan: Plan) -> None:
             floors = {int(p["n"]): float(p["floor"]) for curve in curves for p in curve["points"]}
     if any(not math.isclose(plan.floor(n) or 0, floor) for n, floor in floors.items()):
         raise edited_config(folder, "they have another floor, so another noise, space or outputs")
-    if isinstance(plan.problem, SpaceProblem) and target_path(folder, 0).exists():
+    problem, path = plan.at(0).problem, target_path(folder, plan, 0, 0)
+    if isinstance(problem, SpaceProblem) and path.exists():
         with suppress(DamagedFile):
-            stored = load_target(target_path(folder, 0))
-            drawn = plan.problem.target(plan.settings.seed, 0)
+            stored = load_target(path)
+            drawn = problem.target(plan.settings.seed, 0)
             pairs = (stored.space.a, drawn.space.a), (stored.coefficients, drawn.coefficients)
             if not all(a.shape == b.shape and np.allclose(a, b) for a, b in pairs):
                 raise edited_config(folder, "they have other targets, so another seed or space")

@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from smoothrate._runkit.checks import InputError, check_choice
-from smoothrate._runkit.folder import CONFIG, RESULT, read_config
+from smoothrate._runkit.checks import check_choice
+from smoothrate._runkit.folder import CONFIG, read_config
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments.plan import Plan, resolve
 from smoothrate.experiments.records import Key, Record, built_in_of, read_records
@@ -55,7 +55,8 @@ class Curve:
 
     exponent: float | None
     interval: Interval | None
-    verdict: str | None  # consistent, slower, faster or inconclusive; None without a theory
+    verdict: str | None  # consistent, slower, catching up, faster, inconclusive; None if no theory
+    height: float | None  # risk ÷ floor at the largest n with a fit; None if there is no floor
     reason: str
     points: list[Point]
     failures: list[FailedFit]
@@ -68,7 +69,10 @@ class Curve:
     irreducible: Irreducible | None = None  # for a data set: the fit that allows for its noise
 
 
-def judge(interval: Interval, theory: float, tolerance: float) -> tuple[str, str]:
+def judge(
+    interval: Interval, theory: float, tolerance: float, gaining_on: str | None = None
+) -> tuple[str, str]:
+    """`gaining_on` names the lower bound that the risk surely falls towards, if there is one."""
     band = f"theory ± {tolerance:g}"
     if theory - tolerance <= interval[0] and interval[1] <= theory + tolerance:
         return "consistent", f"the interval lies inside {band}"
@@ -76,6 +80,11 @@ def judge(interval: Interval, theory: float, tolerance: float) -> tuple[str, str
         return "slower", (
             f"the interval lies below {band}. That is slower than the pure power, and does not "
             "refute a bound that holds up to logs"
+        )
+    if interval[0] > theory + tolerance and gaining_on:
+        return "catching up", (
+            f"the interval lies above {band}, but the risk is only closing in on {gaining_on}, "
+            "which it cannot pass. That is a poor start, and no faster rate"
         )
     if interval[0] > theory + tolerance:
         return "faster", f"the interval lies above {band}, which an upper bound allows"
@@ -87,6 +96,11 @@ def _point(n: int, risks: Floats, floor: float | None) -> Point:
     error = float(done.std(ddof=1) / np.sqrt(len(done))) if len(done) > 1 else None
     mean = float(done.mean()) if len(done) else None
     return {"n": n, "risk": mean, "standard_error": error, "floor": floor, "fits": len(done)}
+
+
+def height_of(point: Point) -> float | None:
+    risk, floor = point["risk"], point["floor"]
+    return None if risk is None or floor is None else risk / floor
 
 
 class Curves(Mapping[str, Curve]):
@@ -162,6 +176,12 @@ class Curves(Mapping[str, Curve]):
         mine, ridge = self.risks(name), self.risks("ridge")
         return ridge if len(mine) > 1 and (mine > 0).all() and (ridge > 0).all() else None
 
+    def _bound_gained_on(self, interval: Interval, versus_ridge: Difference | None) -> str | None:
+        """Where there is no floor, ridge stands in for it: it is the best on average."""
+        if self.floor_exponent is not None:
+            return "the floor" if interval[0] > self.floor_exponent else None
+        return "ridge" if versus_ridge and versus_ridge["interval"][0] > 0 else None
+
     def _told(self, name: str) -> str:
         records = self.records_of(name)
         built_in = built_in_of(records[0]) if records else name
@@ -180,8 +200,11 @@ class Curves(Mapping[str, Curve]):
         ]
         obstacle = self._obstacle(risks, len(failures))
         sizes = self.plan.settings.sizes
+        points = [_point(n, risks[:, i], self.plan.floor(n)) for i, n in enumerate(sizes)]
+        heights = [height for point in points if (height := height_of(point)) is not None]
         found: dict[str, Any] = {
-            "points": [_point(n, risks[:, i], self.plan.floor(n)) for i, n in enumerate(sizes)],
+            "points": points,
+            "height": heights[-1] if heights else None,
             "failures": failures,
             "told": self._told(name),
             "cut_short": sum(bool(r.get("details", {}).get("cut_short")) for r in records),
@@ -211,9 +234,9 @@ class Curves(Mapping[str, Curve]):
                 error=levelled.irreducible, exponent=levelled.exponent, interval=levelled.interval
             )
         if theory is not None and obstacle is None:
-            found["verdict"], found["reason"] = judge(
-                interval, theory, self.plan.settings.tolerance
-            )
+            bound = self._bound_gained_on(interval, found.get("versus_ridge"))
+            tolerance = self.plan.settings.tolerance
+            found["verdict"], found["reason"] = judge(interval, theory, tolerance, bound)
         return Curve(exponent=exponent, interval=interval, warning=law.warning, **found)
 
     def to_json(self) -> dict[str, Any]:
@@ -230,12 +253,5 @@ class Curves(Mapping[str, Curve]):
 
 
 def read_sweep(folder: Path) -> tuple[Plan, dict[Key, Record]]:
-    config = read_config(folder / CONFIG, KIND)
-    if "parts" in config:
-        raise InputError(
-            f"{folder} holds several sweeps; load one of its folders: {', '.join(config['parts'])}"
-        )
-    if "preset" in config:
-        raise InputError(f"{folder} holds no sweep; read its {RESULT}")
-    plan = resolve(config)
+    plan = resolve(read_config(folder / CONFIG, KIND))
     return plan, read_records(folder, plan)

@@ -42,9 +42,9 @@ class Settings:
     """Fewer repeats for transformer-trained, -stock and ssm; ridge's others steady the exponent."""
     estimators: tuple[str, ...] = ("transformer-trained", "transformer", "ridge")
     """transformer-trained, transformer-stock, transformer, transformer-plain, splines, ridge, mlp,
-    cnn, maxpool, ssm, knn, or module:factory. A stored sweep keeps its own unless you list some."""
+    cnn, maxpool, ssm, knn, or module:factory. A folder fits its own unless you list some."""
     truncation: float | None = None
-    """Keep the blocks with γ below this; by default enough for the largest size."""
+    """Keep the blocks with γ below this; by default enough for the sizes, with room to grow."""
     max_weight: float | None = None
     """Bound B on the size of the transformers' weights."""
     max_nonzeros: int | None = None

@@ -1,10 +1,10 @@
 """From what a user names as an estimator to a factory that travels, and that a record can know."""
 
 import hashlib
-import inspect
 import sys
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import cloudpickle
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.identity import identity
-from smoothrate.estimators.adapters import SklearnFactory, TorchFactory
+from smoothrate._runkit.identity import identity, is_users, written_identity
+from smoothrate.estimators.adapters import TorchFactory
 from smoothrate.estimators.catalogue import BUILT_IN, BuiltIn
 from smoothrate.estimators.task import Factory
 from smoothrate.experiments.constants import Constants
@@ -39,15 +39,28 @@ class Parcel(Generic[Content]):
         return cloudpickle.loads(self.content) if isinstance(self.content, bytes) else self.content
 
 
-def pack(what: str, content: Content, travel: Travel, homes: list[Any]) -> Parcel[Content]:
-    """The modules in `homes` go whole to remote workers, unless they are installed packages."""
+@cache
+def _installed_packages() -> set[str]:
+    return set(packages_distributions())
+
+
+def _users_modules() -> list[Any]:
+    """The loaded modules that no worker can be expected to have."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name == getattr(module, "__name__", None)
+        and name.partition(".")[0] not in _installed_packages()
+        and str(vars(module).get("__file__")).endswith(".py")
+        and is_users(name)
+    ]
+
+
+def pack(what: str, content: Content, travel: Travel) -> Parcel[Content]:
+    """To remote workers, what it uses of the user's modules goes with it."""
     if travel.in_process:
         return Parcel(content)
-    whole = {
-        module
-        for module in homes
-        if travel.remote and module and "-packages" not in str(getattr(module, "__file__", ""))
-    }
+    whole = _users_modules() if travel.remote else []
     try:
         for module in whole:
             cloudpickle.register_pickle_by_value(module)
@@ -64,11 +77,11 @@ def pack(what: str, content: Content, travel: Travel, homes: list[Any]) -> Parce
 
 @dataclass(frozen=True)
 class Source:
-    """A stored fit is reused only if it has this `fingerprint` and this `identity`."""
+    """An estimator's factory, and what its records say of it."""
 
     factory: Parcel[Factory]
-    fingerprint: str  # of the file that defines it
-    identity: str | None = None  # of all that it reads; None for a built-in as it comes
+    fingerprint: str
+    identities: tuple[str, ...]  # hashes of its code
     built_in: BuiltIn | None = None  # with the user's changes alone
 
     @property
@@ -76,31 +89,12 @@ class Source:
         return self.built_in is not None and BUILT_IN[self.built_in.name].prefers_cpu
 
 
-def _code_of(thing: Any) -> bytes:
-    """A factory's file, and its plain arguments. Stored folders rely on these very bytes."""
-    if isinstance(thing, SklearnFactory | TorchFactory):
-        return _code_of(thing.wrapped)
-    if isinstance(thing, partial):
-        return _code_of(thing.func) + _plain_values([*thing.args, *thing.keywords.items()])
-    if hasattr(thing, "get_params") and not isinstance(thing, type):
-        return type(thing).__name__.encode() + _plain_values(sorted(thing.get_params().items()))
-    owner = thing if inspect.isroutine(thing) or isinstance(thing, type) else type(thing)
-    bound = [cell.cell_contents for cell in getattr(thing, "__closure__", None) or ()]
-    try:
-        code = "".join(inspect.findsource(owner)[0]).encode()
-    except (OSError, TypeError):  # typed at a prompt
-        compiled = getattr(owner, "__code__", None)
-        code = compiled.co_code + _plain_values(compiled.co_consts) if compiled else b""
-    return owner.__qualname__.encode() + code + _plain_values(bound)
-
-
-def _plain_values(values: Any) -> bytes:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(plain, value))
-        return value if isinstance(value, int | float | str | None) else type(value).__name__
-
-    return repr([plain(value) for value in values]).encode()
+@cache
+def _built_in_code() -> str:
+    """A hash that changes with any release that touches the estimators."""
+    package = Path(__file__).parents[1]
+    files = sorted([*package.glob("estimators/**/*.py"), *package.glob("networks/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def _imported(path: str) -> Any:
@@ -123,24 +117,19 @@ def _built_in_source(given: BuiltIn, constants: Constants) -> Source:
     fingerprint = f"built-in {given.name}"
     if given.changes:
         fingerprint += f" {identity(sorted(given.changes.items()))}"
-    return Source(Parcel(BuiltIn(given.name, changes)), fingerprint, built_in=given)
+    return Source(Parcel(BuiltIn(given.name, changes)), fingerprint, (_built_in_code(),), given)
 
 
 def find_source(name: str, given: Any, constants: Constants, travel: Travel) -> Source:
     """`given` is a built-in's name, "module:factory", or a factory."""
-    factory, home, code = given, None, b""
-    if isinstance(given, str) and given in BUILT_IN:
-        factory = BuiltIn(given)
-    elif isinstance(given, str):
-        factory, home = _imported(given), sys.modules[given.partition(":")[0]]
-        code = Path(file).read_bytes() if (file := getattr(home, "__file__", None)) else b""
+    factory = given
+    if isinstance(given, str):
+        factory = BuiltIn(given) if given in BUILT_IN else _imported(given)
     if isinstance(factory, BuiltIn):
         return _built_in_source(factory, constants)
     if not callable(factory):
         raise InputError(f"estimator {name!r} is not callable; give a function of the task")
-    fingerprint = hashlib.sha256(code + _code_of(factory)).hexdigest()[:16]
-    marks = fingerprint, identity(factory)
+    identities = identity(factory), written_identity(factory)
     if isinstance(factory, TorchFactory):
         factory = replace(factory, changes=constants.of_loop() | factory.changes)
-    home = home or inspect.getmodule(getattr(factory, "wrapped", factory))
-    return Source(pack(f"estimator {name!r}", factory, travel, [home]), *marks)
+    return Source(pack(f"estimator {name!r}", factory, travel), "own", identities)

@@ -108,6 +108,11 @@ class SpaceProblem(RateProblem):
         total = energy[used.any(axis=1)].sum() or 1.0  # the constant has no variance
         return {name: float(energy[kind].sum() / total) for name, kind in kinds.items()}
 
+    def is_short(self, observations: int, noise: float) -> bool:
+        """Whether the terms that are cut off would matter to a sample of this size."""
+        least = risk_floor(self.a_dagger, observations, noise)
+        return cut_energy(self.a_dagger, self.terms) >= CUT_SHARE * least
+
     def cautions(self, largest: int, outputs: int, noise: float) -> list[str]:
         space, notes = self.space, []
         if space.kind == "mixed" and (space.a == self.a_dagger).sum() > 1:
@@ -122,11 +127,10 @@ class SpaceProblem(RateProblem):
                 "With dependent inputs there is no floor, so compare with ridge. The shares of "
                 "variance are those that independent inputs would give."
             )
-        least = risk_floor(self.a_dagger, largest * outputs, noise)
-        if (share := cut_energy(self.a_dagger, self.terms) / least) >= CUT_SHARE:
+        if self.is_short(largest * outputs, noise):
             notes.append(
-                f"The truncation is too tight for n = {largest:,}: it cuts off {share:.0%} of the "
-                "floor, and curves will fall too fast. Start a new folder with these sizes and the "
-                "default truncation."
+                f"The truncation is too tight for n = {largest:,}: it cuts off over "
+                f"{CUT_SHARE:.0%} of the floor, and curves will fall too fast. Start a new folder "
+                "with these sizes and the default truncation."
             )
         return notes

@@ -82,18 +82,22 @@ def _figure(curves: dict[str, dict[str, Any]], a_dagger: float) -> "Figure":
     return figure
 
 
-def write_report(folder: Path, plan: ApproximationPlan, records: dict[Network, Measured]) -> str:
-    asked = plan.asked
-    curves = {
+def curves_of(plan: ApproximationPlan, records: dict[Network, Measured]) -> dict[str, Any]:
+    """For each kind of network, its `exponent`, `interval` and `points`."""
+    return {
         kind: _curve(
             values,
             [
-                [records[Network(kind, i, r)] for i in range(len(values))]
+                [records.get(Network(kind, i, r), {}) for i in range(len(values))]
                 for r in range(plan.repeats)
             ],
         )
-        for kind, values in asked.items()
+        for kind, values in plan.asked.items()
     }
+
+
+def write_report(folder: Path, plan: ApproximationPlan, records: dict[Network, Measured]) -> str:
+    asked, curves = plan.asked, curves_of(plan, records)
     rows = [
         [kind, f"{p['asked']:g}", f"{p['nonzeros']:,.0f}"]
         + [f"{p[name]:.3g}" for name in ("error", "worst_error", "max_weight")]

@@ -1,16 +1,22 @@
 """The figures that compare the sweeps of a preset."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from smoothrate._runkit.presentation import curve_style, new_figure
-from smoothrate.experiments.results import Curve, Curves
+from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.presentation import curve_style, new_figure, table
+from smoothrate.experiments.results import MIN_REPEATS, Curve, Curves, height_of
+from smoothrate.rates.paired import Comparison, compare_risks
 from smoothrate.reports.comparison import Extras, Parts
-from smoothrate.reports.figures import named
+from smoothrate.reports.figures import finish_ratios, named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_NOTABLE_RISE = 1.5  # of risk ÷ floor, from the fewest coordinates to the most
 
 
 def _draw_exponents(axes: "Axes", places: Any, curves: list[Curve], **style: Any) -> None:
@@ -55,9 +61,14 @@ def _coordinates(result: Curves) -> int:
     return result.plan.space.a.size
 
 
-def dimension_extras(parts: Parts) -> Extras:
-    figure = new_figure(9, 4.6)
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+def _mean_height(curve: Curve) -> float:
+    """The geometric mean, over sizes, of risk ÷ floor."""
+    return float(np.exp(np.log([height_of(point) or np.nan for point in curve.points]).mean()))
+
+
+def _dimension_figure(parts: Parts) -> "Figure":
+    figure = new_figure(9, 7.4)
+    panels = figure.subplots(2, 2, sharex="col", sharey="row", width_ratios=(3, 2))
     single = [result for result in parts.values() if result.plan.settings.outputs == 1]
     widths = {_coordinates(r) for r in parts.values() if r.plan.settings.outputs > 1}
     several = [result for result in parts.values() if _coordinates(result) in widths]
@@ -65,18 +76,53 @@ def dimension_extras(parts: Parts) -> Extras:
         ("coordinates in the window", single, [_coordinates(result) for result in single]),
         ("outputs of a sequence", several, [result.plan.settings.outputs for result in several]),
     )
-    for axes, (label, results, places) in zip(panels, series, strict=True):
-        axes.axhline(results[0].plan.space.exponent, color="black", linestyle=":", label="theory")
+    for (above, below), (label, results, places) in zip(panels.T, series, strict=True):
+        below.axhline(results[0].plan.space.exponent, color="black", linestyle=":", label="theory")
         for index, (name, curve) in enumerate(_estimators(parts).items()):
             if all(name in result for result in results):
-                curves = [result[name] for result in results]
-                _draw_exponents(
-                    axes, places, curves, label=named(name, curve), **curve_style(index)
-                )
-        axes.set(xscale="log", xlabel=label)
-        axes.set_xticks(places, map(str, places))
-        axes.minorticks_off()
-    panels[0].set(ylabel="measured exponent, with 95% interval")
-    handles = panels[0].get_legend_handles_labels()
+                curves, style = [result[name] for result in results], curve_style(index)
+                above.plot(places, [*map(_mean_height, curves)], markersize=5, **style)
+                _draw_exponents(below, places, curves, label=named(name, curve), **style)
+        above.grid(True, alpha=0.25)
+        below.set(xscale="log", xlabel=label)
+        below.set_xticks(places, map(str, places))
+        below.minorticks_off()
+    for axes in panels[0]:
+        finish_ratios(axes)
+    panels[0, 0].set(ylabel="risk ÷ floor, geometric mean over n")
+    panels[0, 1].set(ylabel="")
+    panels[1, 0].set(ylabel="measured exponent, with 95% interval")
+    handles = panels[1, 0].get_legend_handles_labels()
     figure.legend(*handles, frameon=False, fontsize=9, loc="outside lower center", ncols=3)
-    return Extras({"dimension": figure})
+    return figure
+
+
+def _answer(rise: Comparison) -> str:
+    low, high = rise.risk_ratio_interval
+    if rise.repeats >= MIN_REPEATS and low > _NOTABLE_RISE:
+        return "yes"
+    return "no" if rise.repeats >= MIN_REPEATS and high < _NOTABLE_RISE else "inconclusive"
+
+
+def dimension_extras(parts: Parts) -> Extras:
+    single = [result for result in parts.values() if result.plan.settings.outputs == 1]
+    fewest, most = min(single, key=_coordinates), max(single, key=_coordinates)
+    rows, findings = [], {}
+    for name in (name for name in most if name in fewest):
+        heights = (r.risks(name) / (1 if r.floors is None else r.floors) for r in (most, fewest))
+        with suppress(InputError):  # under two whole repeats
+            rise = compare_risks(most.sizes, *heights)
+            interval, answer = rise.risk_ratio_interval, _answer(rise)
+            findings[name] = {"rise": rise.risk_ratio, "interval": interval, "matters": answer}
+            spread = "{:.3g} to {:.3g}".format(*interval)
+            last = rise.by_size[int(most.sizes[-1])]
+            rows.append([name, f"{rise.risk_ratio:.3g}", spread, f"{last:.3g}", answer])
+    header = ["estimator", "rise", "95% interval", "at the largest n", "does dimension matter?"]
+    rule = (
+        f"The rise is risk ÷ floor at {_coordinates(most)} coordinates over that at "
+        f"{_coordinates(fewest)}, as a geometric mean over n. Dimension matters if its interval "
+        f"lies above {_NOTABLE_RISE}, and does not if it lies below. An answer takes "
+        f"{MIN_REPEATS} repeats."
+    )
+    tables = [table(header, rows), rule] if rows else [rule]
+    return Extras({"dimension": _dimension_figure(parts)}, tables, {"dimension": findings})

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from smoothrate._runkit.presentation import plain_text
-from smoothrate.experiments.results import Curve, Point
+from smoothrate.experiments.results import Curve, Point, height_of
 
 CURVE_COLUMNS = (
     "is told", "repeats", "exponent", "95% interval", "risk ÷ floor, 3 largest n", "verdict"
@@ -11,8 +11,15 @@ CURVE_COLUMNS = (
 
 
 def floor_multiple(point: Point) -> str:
-    risk, floor = point["risk"], point["floor"]
-    return "–" if risk is None or floor is None else f"{risk / floor:.2f}"
+    return "–" if (height := height_of(point)) is None else f"{height:.2f}"
+
+
+def verdict_at_height(curve: Curve) -> str:
+    """A slope means little without its height."""
+    if curve.verdict is None or curve.height is None:
+        return curve.verdict or "–"
+    digits = 1 if curve.height < 10 else 0
+    return f"{curve.verdict}, at {curve.height:,.{digits}f} times the floor"
 
 
 def curve_cells(curve: Curve) -> list[str]:
@@ -23,7 +30,7 @@ def curve_cells(curve: Curve) -> list[str]:
         "–" if curve.exponent is None else f"{curve.exponent:.3f}",
         "–" if curve.interval is None else "{:.3f} to {:.3f}".format(*curve.interval),
         ", ".join(map(floor_multiple, curve.points[-3:])) if has_floor else "–",
-        curve.verdict or "–",
+        verdict_at_height(curve),
     ]
 
 

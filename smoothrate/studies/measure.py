@@ -8,14 +8,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.folder import as_path
+from smoothrate._runkit.folder import CONFIG, as_path
 from smoothrate._runkit.jobs import Resources
 from smoothrate._runkit.resumable import completed
 from smoothrate._runkit.settings import documented
 from smoothrate.estimators.task import Factory
 from smoothrate.experiments.results import read_sweep
 from smoothrate.experiments.settings import SPACE_SETTINGS, Settings
-from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_obeyed
 from smoothrate.functions.piecewise import Piecewise
 from smoothrate.functions.problem import Problem
 from smoothrate.functions.spaces import Anisotropic, Mixed, Space
@@ -71,9 +71,10 @@ def measure_rate(
     Arguments:
         space: A space, from which each repeat draws a random target; or your own `Problem`.
         estimators: Maps names to factories or to built-in names; a list of built-in names will do.
-            By default they are transformer and ridge, or transformer-trained on a `Problem`.
+            By default they are those of the folder; or else transformer and ridge, or
+            transformer-trained on a `Problem`.
         out: A folder that keeps the sweep, so that it can resume or grow. By default none is kept.
-        refit: Estimators whose stored fits are to be done again.
+        refit: Estimators to fit again. Their stored fits are kept aside.
         device: "auto", "cpu" or "cuda".
         workers: Processes; by default one for each core. With 1, fits run in this process, where a
             debugger can follow.
@@ -83,15 +84,15 @@ def measure_rate(
         progress: Whether to show a progress bar.
 
     Returns:
-        The curve of each estimator, by its name.
+        The curve of each estimator by its name, with any others that the folder holds.
     """
     _check_problem(space)
     if misplaced := [name for name in SPACE_SETTINGS if name in settings]:
         raise InputError(f"{misplaced[0]} belongs to the space or the problem; set it there")
-    if estimators is None:
+    if estimators is None and not (out is not None and (as_path("out", out) / CONFIG).exists()):
         is_own = isinstance(space, Problem)
         estimators = ["transformer-trained"] if is_own else ["transformer", "ridge"]
-    if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence):
+    if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence | None):
         raise InputError(
             f"estimators is {estimators!r}; give a dict of factories, or a list of names"
         )
@@ -104,11 +105,11 @@ def measure_rate(
         in_process=workers == 1 and scheduler is None and fit_timeout is None,
     )
     factories = estimators if isinstance(estimators, Mapping) else None
-    values = settings | {"estimators": list(estimators)}
+    values = settings | {"estimators": None if estimators is None else list(estimators)}
     with ExitStack() as stack:
         place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
         sweep = Sweep(Path(place), values, resources, space, factories, refit)
-        check_refit(refit, sweep.sources)
+        check_obeyed([sweep], settings, refit)
         with completed([sweep], resources, "fits", shown=progress, patience=PATIENCE):
             result = Result(*read_sweep(sweep.folder), sweep)
             if out is not None:

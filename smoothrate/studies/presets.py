@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from smoothrate._runkit.checks import InputError
 from smoothrate.experiments.constants import Values
 from smoothrate.experiments.settings import Settings
 from smoothrate.reports.comparison import Extras, Parts
@@ -73,9 +75,9 @@ def _dimension() -> Preset:
             "coordinates-108": part(4, 12),
             "coordinates-510": part(8, 30),
         },
-        fixed=("space", "a", "radius", "channels", "outputs"),
+        fixed=("space", "a", "radius", "channels", "outputs", "piecewise"),
         question=(
-            "Does the exponent ignore the dimension? Smoothness is 1 + 1.5(c·k − 1) on channel c "
+            "Does the dimension matter to the risk? Smoothness is 1 + 1.5(c·k − 1) on channel c "
             "at place k, and channels are shuffled in each repeat. Only the few roughest "
             "coordinates, about eight at the largest n, enter the target; the rest are distractors."
         ),
@@ -135,7 +137,7 @@ def _ladder() -> Preset:
         "eigenbasis": weight_decay,
         "spectrum": fixed_penalty,
     }
-    common = {"sizes": _FIVE_SIZES, "repeats": 5}
+    common = {"sizes": _FIVE_SIZES, "repeats": 20}
     steps = {
         name: common | {"estimators": rungs[:1], "options": {"transformer-trained": options}}
         for name, options in ablations.items()
@@ -159,3 +161,15 @@ PRESETS = {
     "dimension": _dimension(),
     "piecewise": _piecewise(),
 }
+
+
+def stored_parts(path: Path, config: Values) -> dict[str, Values]:
+    if "parts" not in config:
+        return {"": config}
+    parts = config["parts"]
+    if not isinstance(parts, dict) or not all(
+        name.replace("-", "").replace(".", "").isalnum() and isinstance(values, dict)
+        for name, values in parts.items()
+    ):
+        raise InputError(f"the parts of {path} are damaged; restore the file")
+    return parts

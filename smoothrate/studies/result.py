@@ -5,21 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from smoothrate._runkit.checks import InputError, check_choice, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
-from smoothrate._runkit.folder import as_path
+from smoothrate._runkit.folder import CONFIG, as_path, read_config
 from smoothrate._runkit.presentation import figure_class
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.catalogue import BuiltIn
 from smoothrate.estimators.task import Factory
+from smoothrate.experiments import approximation
 from smoothrate.experiments.fitting import Fit, Fitted
 from smoothrate.experiments.plan import Plan
 from smoothrate.experiments.records import Key, Record, built_in_of
 from smoothrate.experiments.results import Curves, read_sweep
+from smoothrate.experiments.settings import KIND
 from smoothrate.experiments.sources import Parcel, Source, Travel, find_source
-from smoothrate.experiments.sweep import Sweep
+from smoothrate.experiments.sweep import Sweep, drawn_target, sampler_of
 from smoothrate.functions.problem import Sampler
-from smoothrate.functions.space_problem import SpaceProblem, TargetSampler
+from smoothrate.functions.space_problem import SpaceProblem
+from smoothrate.reports.approximation import curves_of
+from smoothrate.reports.comparison import comparison_tables
 from smoothrate.reports.figures import COLUMN, draw_ratios, draw_risks
 from smoothrate.reports.sweep import summary
+from smoothrate.studies.presets import stored_parts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,8 +36,9 @@ _FRAME_COLUMNS = ("estimator", "n", "repeat", "risk", "floor", "status", "reason
 class Result(Curves):
     """What `measure_rate` and `load_result` return: a mapping from estimators' names to curves.
 
-    A curve has `exponent`, its 95% `interval`, a `verdict` with its `reason`, what the estimator
-    is `told`, and `points`: the mean risk and the floor at each n. It prints as a table.
+    A curve has `exponent`, its 95% `interval`, a `verdict` with its `reason`, a `height` (risk ÷
+    floor at the largest n), what the estimator is `told`, and `points`: the mean risk and the
+    floor at each n. It prints as a table.
 
     Arguments:
         plan: The sweep's resolved settings.
@@ -110,7 +116,9 @@ class Result(Curves):
             raise InputError(f"n is {n}; choose from {', '.join(map(str, sizes))}")
         check_integer("repeat", repeat, 0, self.plan.repeats_of(name) - 1)
         made = self._source(name, factory).factory
-        fit = Fit(plan=self.plan, factory=made, sampler=self._sampler(repeat), n=n, repeat=repeat)
+        fit = Fit(
+            plan=self.plan, factory=made, sampler=self._sampler(n, repeat), n=n, repeat=repeat
+        )
         device = resolve_device(device)
         import torch  # noqa: F401  (before the thread limit, which covers only what is loaded)
 
@@ -118,7 +126,7 @@ class Result(Curves):
             return fit.perform(device)[0]
 
     def _source(self, name: str, factory: Factory | None) -> Source:
-        if factory is None and self._sweep is not None:
+        if factory is None and self._sweep is not None and name in self._sweep.sources:
             return self._sweep.sources[name]
         records = self.records_of(name)
         if factory is None and records and (built_in := built_in_of(records[0])):
@@ -127,20 +135,47 @@ class Result(Curves):
             raise InputError(f"the folder does not hold the code of {name}; pass it as factory=")
         return find_source(name, factory, self.plan.constants, Travel())
 
-    def _sampler(self, repeat: int) -> Parcel[Sampler]:
+    def _sampler(self, n: int, repeat: int) -> Parcel[Sampler]:
         if self._sweep is not None:
-            return self._sweep.sampler(repeat)
+            return self._sweep.sampler(n, repeat)
         if not isinstance(self.plan.problem, SpaceProblem):
             raise InputError("the folder does not hold your problem; call measure_rate on it again")
-        target = self.plan.problem.target(self.plan.settings.seed, repeat)
-        return Parcel(TargetSampler.of(target, self.plan.settings.inputs))
+        return sampler_of(self.plan, drawn_target(self.plan, n, repeat))
 
 
-def load_result(folder: str | PathLike[str]) -> Result:
-    """The result of a sweep, from the fits that are done so far.
+class PresetResult(dict[str, Result]):
+    """The `Result` of each of a preset's sweeps, by the name of its folder."""
+
+    def __repr__(self) -> str:
+        return comparison_tables(self)
+
+    def to_frame(self) -> "DataFrame":
+        """The tables of all the sweeps, with a column `sweep`."""
+        frames = [result.to_frame().assign(sweep=name) for name, result in self.items()]
+        import pandas  # after `Result.to_frame`, which says how to install it
+
+        return pandas.concat(frames, ignore_index=True)
+
+
+def load_result(folder: str | PathLike[str]) -> Any:
+    """The result of a sweep or a preset, from the fits that are done so far.
 
     Arguments:
-        folder: The `out` of `measure_rate` or of the command. A preset with several sweeps has a
-            subfolder for each.
+        folder: The `out` of `measure_rate` or of the command.
+
+    Returns:
+        A `Result`. For a preset of several sweeps, a dict with the `Result` of each; it prints as
+        one table, and has `to_frame`. For `approximation`, a dict with the `exponent`, `interval`
+        and `points` of each kind of network.
     """
-    return Result(*read_sweep(as_path("folder", folder)))
+    path = as_path("folder", folder)
+    config = read_config(path / CONFIG, KIND)
+    if config.get("preset") == approximation.PRESET:
+        experiment = approximation.Approximation(path, config, {})
+        return curves_of(experiment.plan, experiment.records())
+    if "parts" not in config:
+        return Result(*read_sweep(path))
+    begun = [
+        name for name in stored_parts(path / CONFIG, config) if (path / name / CONFIG).exists()
+    ]
+    return PresetResult({name: Result(*read_sweep(path / name)) for name in begun})

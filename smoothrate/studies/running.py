@@ -13,13 +13,14 @@ from smoothrate._runkit.resumable import Job, JobFolder, completed
 from smoothrate.experiments import approximation
 from smoothrate.experiments.constants import Values
 from smoothrate.experiments.cost import forecast
+from smoothrate.experiments.plan import resolve
 from smoothrate.experiments.results import Curves, read_sweep
 from smoothrate.experiments.settings import KIND
-from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_obeyed
 from smoothrate.reports import approximation as approximation_report
 from smoothrate.reports.comparison import write_comparison
 from smoothrate.reports.sweep import summary, write_report
-from smoothrate.studies.presets import PRESETS
+from smoothrate.studies.presets import PRESETS, stored_parts
 
 _REPORT_SECONDS = 2.5  # of each folder
 _KEPT_BY_A_PART = ("rule", "options", "estimators", "costly_repeats")
@@ -30,6 +31,7 @@ class Study(ABC):
 
     noun: str
     folders: Sequence[JobFolder]
+    has_results = False  # whether any job that was asked for has succeeded, once it has run
 
     @abstractmethod
     def forecasts(self, prober: Prober) -> list[Forecast]: ...
@@ -63,10 +65,9 @@ class _ApproximationStudy(Study):
         return [self.experiment.forecast(prober)]
 
     def write_report(self) -> str:
-        experiment = self.experiment
-        return approximation_report.write_report(
-            experiment.folder, experiment.plan, experiment.records()
-        )
+        experiment, records = self.experiment, self.experiment.records()
+        self.has_results = any("error" in record for record in records.values())
+        return approximation_report.write_report(experiment.folder, experiment.plan, records)
 
 
 class _PresetFolder(JobFolder):
@@ -109,7 +110,12 @@ class _SweepStudy(Study):
     def write_report(self) -> str:
         parts = {name: Curves(*read_sweep(sweep.folder)) for name, sweep in self.sweeps.items()}
         for name, curves in parts.items():
-            write_report(self.sweeps[name].folder, curves)
+            sweep = self.sweeps[name]
+            write_report(sweep.folder, curves)
+            asked = (
+                record for each in sweep.sources or curves for record in curves.records_of(each)
+            )
+            self.has_results |= any("risk" in record for record in asked)
         if self.above is None:
             return summary(parts[""])
         preset = PRESETS[self.above.preset]
@@ -119,23 +125,11 @@ class _SweepStudy(Study):
         )
 
 
-def _stored_parts(path: Path, config: Values) -> dict[str, Values]:
-    if "parts" not in config:
-        return {"": config}
-    parts = config["parts"]
-    if not isinstance(parts, dict) or not all(
-        name.replace("-", "").replace(".", "").isalnum() and isinstance(values, dict)
-        for name, values in parts.items()
-    ):
-        raise InputError(f"the parts of {path} are damaged; restore the file")
-    return parts
-
-
 def _preset_parts(folder: Path, preset: str) -> dict[str, Values]:
     """A release may retune a preset, or replace its parts. What has begun keeps its own."""
     stored = stored_config(folder, KIND) or {}
     if stored.get("preset") == preset:
-        begun = _stored_parts(folder / CONFIG, stored)
+        begun = stored_parts(folder / CONFIG, stored)
         if not begun.keys() <= PRESETS[preset].parts.keys():
             return begun
     return {
@@ -144,6 +138,20 @@ def _preset_parts(folder: Path, preset: str) -> dict[str, Values]:
         else values
         for name, values in PRESETS[preset].parts.items()
     }
+
+
+def _overridden(values: Values, flags: Values) -> Values:
+    """A config's truncation suits its own settings. If the flags outgrow it, it is chosen anew."""
+    merged = values | flags
+    if flags:  # a folder keeps its own, and a new one has nothing to outgrow
+        merged.pop("outgrown", None)
+    is_inherited = values.get("truncation") is not None and "truncation" not in flags
+    if (
+        is_inherited
+        and resolve(merged).is_truncated_too_soon > resolve(values).is_truncated_too_soon
+    ):
+        del merged["truncation"]
+    return merged
 
 
 def open_study(
@@ -162,12 +170,15 @@ def open_study(
         if refit:
             raise InputError(f"the preset {preset} has no --refit; drop it")
         return _ApproximationStudy(approximation.Approximation(folder, config, flags))
-    if fixed := [name for name in PRESETS[preset].fixed if name in flags]:
+    if fixed := [name.replace("_", "-") for name in PRESETS[preset].fixed if name in flags]:
         raise InputError(f"the preset {preset} sets --{fixed[0]} itself; drop one of them")
-    parts = _stored_parts(config_path, config) if config_path else _preset_parts(folder, preset)
+    parts = stored_parts(config_path, config) if config_path else _preset_parts(folder, preset)
     sweeps = {
-        name: Sweep(folder / name, values | flags, resources, refit=refit)
+        name: Sweep(folder / name, _overridden(values, flags), resources, refit=refit)
         for name, values in parts.items()
     }
-    check_refit(refit, {name: None for sweep in sweeps.values() for name in sweep.sources})
+    check_obeyed(sweeps.values(), flags, refit)
+    of_ranks = [name for name in ("importance", "gap", "beta") if name in flags]
+    if of_ranks and not all(sweep.plan.settings.piecewise for sweep in sweeps.values()):
+        raise InputError(f"--{of_ranks[0]} belongs to piecewise targets; add --piecewise")
     return _SweepStudy(folder, preset, sweeps)
