@@ -54,6 +54,14 @@ def test_a_fault_is_named_whether_it_is_there_at_first_or_is_learned(branch, cau
     assert not (tmp_path / "result.json").exists()
 
 
+def test_masked_tokens_hide_no_fault(tmp_path):
+    class Masked(Summing):
+        def forward(self, tokens):
+            return super().forward(tokens).index_fill(-1, torch.tensor(10), -1e9)
+
+    refused(tmp_path, "looks ahead", model=lambda task: Masked(task, FAULTS[0][0]), **DIGITS)
+
+
 def peeking(task):
     return Summing(task, FAULTS[0][0])
 

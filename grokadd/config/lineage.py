@@ -52,11 +52,9 @@ class TrainingSet:
 
     @cached_property
     def _rows(self) -> Problems:
-        return (
-            _listing(self._task, self.settings)
-            if self.listed is None
-            else exact_integers(self.listed)
-        )
+        if self.listed is None:
+            return _listing(self._task, self.settings)
+        return exact_integers(self.listed)
 
     def holds(self, problems: Problems) -> Marks:
         if self.is_drawn:
@@ -73,7 +71,7 @@ def _listing(task: Task, settings: Settings) -> Problems:
 def training_set(
     run: str, config: Mapping[str, Any], own_task: str | None, task: Task | None
 ) -> TrainingSet:
-    """Of a run with these settings. `task` is the one with the hash `own_task`, if it is at hand."""
+    """Of a run with these settings. `task` is the one with the hash `own_task`, if at hand."""
     chosen = {name: config[name] for name in _KEPT if name in config}
     if task is None or task.drawn:
         return TrainingSet(run, chosen, own_task)

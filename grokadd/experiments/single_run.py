@@ -266,7 +266,7 @@ def save_progress(trainer: Trainer, folder: Path) -> None:
 
 
 def _beyond_training(trainer: Trainer) -> dict[str, Count]:
-    """Counts on `Task.beyond`, without the kinds and the problems that were trained on after all."""
+    """Counts on `Task.beyond`, less the kinds and problems that were trained on after all."""
     plan, task = trainer.plan, trainer.task
     kinds = {cell for each in plan.ancestors for cell in each.settings.cells}
     beyond = {

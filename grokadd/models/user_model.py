@@ -21,6 +21,7 @@ from smoothrate._runkit.seeds import seeded
 # Rounding that is allowed, as a fraction of the largest logit. Passes of one shape round alike,
 # but those of two shapes may use other kernels.
 _SAME_SHAPE, _OTHER_SHAPE, _OTHER_SHAPE_IN_HALF = 1e-4, 2e-3, 3e-2
+_HOPELESS = 50.0  # a logit this far below the largest
 _HALVES = (torch.bfloat16, torch.float16)
 _MIXES = (
     "mixes the examples of a batch, so an answer would depend on what else is asked; keep them "
@@ -163,7 +164,8 @@ def _logits(model: Model, tokens: Tensor, vocabulary: int) -> Tensor:
         raise InputError(
             f"the model gave {found} for tokens {tuple(tokens.shape)}; return logits {shape}"
         )
-    return logits
+    # A token that is masked out by a huge negative logit must not set the scale of rounding.
+    return logits.clamp(min=logits.amax(dim=-1, keepdim=True) - _HOPELESS)
 
 
 def _fault(
@@ -173,7 +175,8 @@ def _fault(
     logits = _logits(model, tokens, vocabulary)
     scored = torch.from_numpy(sample.scored_mask()).to(tokens.device)
     scale = logits[scored].nan_to_num(0, 0, 0).abs().max()
-    in_half = logits.is_cuda or any((logits.to(half) == logits).all() for half in _HALVES)
+    largest = logits[scored].amax(dim=-1)
+    in_half = logits.is_cuda or any((largest.to(half) == largest).all() for half in _HALVES)
     loosely = _OTHER_SHAPE_IN_HALF if in_half else _OTHER_SHAPE
 
     def changes(inputs: Tensor, where: Tensor | None = None, by: Model = model) -> bool:

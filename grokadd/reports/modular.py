@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from grokadd.config.plan import RunPlan
 from grokadd.config.recipes import MODULAR
@@ -63,21 +63,17 @@ def progress_figure(history: Sequence[Evaluation], title: str) -> "Figure":
     figure = new_figure(7, 7)
     accuracy, loss, norm = figure.subplots(3, sharex=True, height_ratios=(2, 3, 2))
     steps = [row["step"] for row in history]
-    apart = all("unmirrored" in row for row in history)
     for label, colour, scores in (
         ("training", COLOURS[0], [row["train"] for row in history]),
         ("test", COLOURS[1], [row["test"] for row in history]),
     ):
-        thin: dict[str, Any] = (
-            {"linestyle": ":", "label": "test, all"} if apart and label == "test" else {}
-        )
-        shares = [100 * s["accuracy"] for s in scores]
-        accuracy.plot(steps, shares, **{"color": colour, "label": label} | thin)
+        accuracy.plot(steps, [100 * s["accuracy"] for s in scores], color=colour, label=label)
         losses = [max(s["loss"], _SMALLEST_DRAWN_LOSS) for s in scores]
         loss.plot(steps, losses, color=colour, label=label)
-    if apart:
+    if all("unmirrored" in row for row in history):
+        accuracy.lines[-1].set(linestyle=":", label="test, all")
         shares = [100 * row["unmirrored"]["accuracy"] for row in history]
-        accuracy.plot(steps, shares, color=COLOURS[1], label="test, b, a\nnot trained")
+        accuracy.plot(steps, shares, color=COLOURS[1], label="test, where b, a\nwas not trained")
     if "excluded_loss" in history[0]:
         for label, colour, style, losses in (
             ("excluded", COLOURS[2], "--", [row["excluded_loss"] for row in history]),

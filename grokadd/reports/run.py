@@ -119,7 +119,8 @@ def embedding_note(run: Run) -> str | None:
         source = f"were planted as the pattern `{settings.embedding}`"
     elif given := settings.embedding or settings.from_run:
         source = f"were taken from {plain_text(given)}"
-        source += f", which descends from the planted pattern `{inherited}`" if inherited else ""
+        if inherited and not (settings.embedding and settings.from_run):
+            source += f", which descends from the planted pattern `{inherited}`"
     else:
         return "The embeddings were frozen at random." if settings.freeze_embedding else None
     if settings.freeze_embedding:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Origin:
 
 
 def write_origin(folder: Path, plan: RunPlan, embeddings: Tensor | None) -> None:
-    sets = [asdict(each) for each in (plan.training_set, *plan.ancestors)]
+    sets = [{f.name: getattr(each, f.name) for f in fields(each)} for each in plan.lineage]
     tensors = {} if embeddings is None else {"embeddings": embeddings}
     save_tensors(folder / ORIGIN, tensors, json.dumps({"start": plan.start, "trained": sets}))
 

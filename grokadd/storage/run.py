@@ -17,7 +17,7 @@ from grokadd.analysis.patching import intervene
 from grokadd.analysis.scoring import decode
 from grokadd.analysis.tracing import Edit, Trace, trace_model
 from grokadd.config.plan import KIND, RunPlan, plan_from_config
-from grokadd.config.settings import Settings
+from grokadd.config.settings import PATTERNS, Settings
 from grokadd.config.user_code import Factory, UserCode, user_code
 from grokadd.models.engines import TorchEngine
 from grokadd.models.model import Model
@@ -218,6 +218,8 @@ class Run:
             raise InputError(f"step {step!r} was not evaluated; take a step from run.history")
         if (origin := read_origin(self.folder)) and origin.embeddings is not None:
             return origin.embeddings.numpy()
+        if self.settings.from_run or self.settings.embedding not in (None, *PATTERNS):
+            raise InputError(f"{self.folder} did not keep its step 0; read it from its source")
         model = new_model(self.plan)
         starting_weights(self.plan, model)
         return model.number_embeddings(self.task.number_tokens).numpy()
@@ -335,5 +337,6 @@ def read_run(
             ) from None
         raise DamagedFile(f"the weights in {path} do not fit its {CONFIG}; restore it") from None
     run = Run(path, model, history, result, plan, embeddings, latest if step is None else int(step))
-    run._check_answers()
+    if not (result and result["status"] == "diverged"):  # which has no score
+        run._check_answers()
     return run
