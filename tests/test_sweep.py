@@ -128,12 +128,13 @@ def test_the_published_piecewise_verdicts_follow_from_the_fits(path):
     plan, records = resolve(PRESETS["piecewise"].parts[path.stem]), {}
     for row in rows:
         key = Key(row["estimator"], int(row["n"]), int(row["repeat"]))
-        outcome = {"status": "ok", "risk": float(row["risk"]), "fingerprint": "own"}
-        records[key] = key._asdict() | outcome
+        outcome = {"status": "ok", "risk": float(row["risk"])}
+        records[key] = key._asdict() | outcome | {"fingerprint": f"built-in {key.estimator}"}
     result, page = sr.Result(plan, records), (ROOT / "docs/results.md").read_text()
     line = page.partition("| `{}` | {} |".format(*path.stem.split("-")))[2].partition("\n")[0]
     for name in ("transformer-trained", "transformer"):
         curve = result[name]
+        assert "that tokens are ranked" in curve.told
         half = np.ptp(curve.interval) / 2
         assert f"{curve.exponent:.3f} ± {half:.3f} | {curve.verdict} |" in line
 

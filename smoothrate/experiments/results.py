@@ -21,6 +21,7 @@ from smoothrate.rates.power_law import MIN_SIZES, Interval, exponent_of, fit_pow
 
 MIN_REPEATS = 5
 FLOOR_TOLERANCE = 0.03
+_DESIGNED_TO_RANK = ("transformer-trained", "transformer", "splines")  # on piecewise targets
 
 
 class Point(TypedDict):
@@ -189,7 +190,12 @@ class Curves(Mapping[str, Curve]):
             return ""
         changes = records[0].get("changes", {}) if records else {}
         follows_noise = (self.plan.constants.of(built_in) | changes).get("steps_follow_noise")
-        return {None: BUILT_IN[built_in].told, True: "σ", False: "nothing"}[follows_noise]
+        told = {None: BUILT_IN[built_in].told, True: "σ", False: "nothing"}[follows_noise]
+        if self.plan.settings.piecewise and built_in in _DESIGNED_TO_RANK:
+            return (
+                "that tokens are ranked" if told == "nothing" else f"{told}, that tokens are ranked"
+            )
+        return told
 
     def _curve(self, name: str) -> Curve:
         risks, records, theory = self.risks(name), self.records_of(name), self.theory_exponent
