@@ -22,7 +22,7 @@ _log = logging.getLogger("grokadd.helix")
 
 @dataclass(frozen=True)
 class Flags:
-    """Test number embeddings for a helix: none, periodic or circle, with the evidence."""
+    """Test number embeddings for a helix: circle, periodic or none, with the evidence."""
 
     source: Positional[str]
     """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
@@ -33,6 +33,8 @@ class Flags:
     """Use the numbers below this; by default a matrix's every row, and 100 of a model."""
     tensor: str | None = None
     """The matrix to read from safetensors weights; by default the token embedding."""
+    numbers_in: str | None = None
+    """For a matrix: rows or columns; by default rows, and one that looks transposed is refused."""
     layers: bool = False
     """For a run or hf: fit the first operand's residual stream after each layer too."""
     patch: bool = False
@@ -55,14 +57,36 @@ class Flags:
 
 def _check_flags(flags: Flags) -> None:
     from grokadd.readers.limits import MAX_ROWS
+    from grokadd.readers.matrix_file import LAYOUTS
 
     if flags.numbers is not None:
         check_integer("numbers", flags.numbers, 2, MAX_ROWS)
+    if flags.numbers_in is not None:
+        check_choice("numbers_in", flags.numbers_in, LAYOUTS)
     check_choice("device", flags.device, DEVICES)
-    if not flags.source.startswith("hf:") and (flags.leading_space or flags.revision is not None):
-        raise InputError("--leading-space and --revision belong to an hf: model; drop them")
-    if flags.prompt is not None and not _runs_language_model(flags):
-        raise InputError("--prompt belongs to an hf: model with --layers or --patch; drop it")
+    is_hub, runs_model = flags.source.startswith("hf:"), _runs_language_model(flags)
+    is_file = not is_hub and not Path(flags.source).expanduser().is_dir()
+    whole_model = "an hf: model with --layers or --patch"
+    for name, is_given, applies, owner in (
+        ("--leading-space", flags.leading_space, is_hub, "an hf: model"),
+        ("--revision", flags.revision is not None, is_hub, "an hf: model"),
+        ("--prompt", flags.prompt is not None, runs_model, whole_model),
+        ("--device cuda", flags.device == "cuda", runs_model, whole_model),
+        ("--encoding", flags.encoding is not None, is_file, "a text matrix"),
+        ("--numbers-in", flags.numbers_in is not None, is_file, "a matrix file"),
+        (
+            "--tensor",
+            flags.tensor is not None,
+            is_file or (is_hub and not runs_model),
+            "a .safetensors file, or an hf: model without --layers and --patch",
+        ),
+    ):
+        if is_given and not applies:
+            raise InputError(f"{name} belongs to {owner}; drop it")
+    if flags.prompt is not None and flags.leading_space:
+        raise InputError(
+            "--prompt decides where spaces go; put them in it, and drop --leading-space"
+        )
 
 
 def _runs_language_model(flags: Flags) -> bool:
@@ -74,8 +98,6 @@ def _open_run(flags: Flags, folder: Path) -> "tuple[Any, Run | None, Sequence[fl
     from grokadd.storage.embedding_source import final_embeddings, has_own_code
     from grokadd.storage.run import load_run
 
-    if flags.tensor is not None:
-        raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
     chosen = flags.periods if "periods" in given(flags) else None
     if has_own_code(folder):
         if flags.layers or flags.patch:
@@ -84,6 +106,8 @@ def _open_run(flags: Flags, folder: Path) -> "tuple[Any, Run | None, Sequence[fl
         return matrix[: flags.numbers], None, chosen or periods
     run = load_run(folder)
     matrix = run.embeddings()
+    if flags.patch and (flags.numbers or len(matrix)) < len(matrix):
+        raise InputError(f"--patch edits all {len(matrix)} numbers of a run; drop it or --numbers")
     return matrix[: flags.numbers], run, chosen or natural_periods(run.task, matrix)
 
 
@@ -111,7 +135,8 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
         return matrix, None, flags.periods
     from grokadd.readers.matrix_file import read_matrix
 
-    return read_matrix(path, flags.tensor, flags.numbers, flags.encoding), None, flags.periods
+    matrix = read_matrix(path, flags.tensor, flags.numbers, flags.encoding, flags.numbers_in)
+    return matrix, None, flags.periods
 
 
 def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, Any]:
@@ -172,9 +197,8 @@ def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[
     from grokadd.readers.language_model import load_language_model
     from grokadd.tasks.tokens import NUMBER_TOKENS
 
-    if flags.tensor is not None:
-        raise InputError("--layers and --patch run the whole model; drop --tensor")
-    prompt = flags.prompt or (SPACED_PROMPT if flags.leading_space else PROMPT)
+    usual = SPACED_PROMPT if flags.leading_space else PROMPT
+    prompt = usual if flags.prompt is None else flags.prompt
     prompt_pieces(prompt)  # refuses a bad one before any download
     name, count = flags.source.removeprefix("hf:"), flags.numbers or NUMBER_TOKENS
     model = load_language_model(name, flags.revision, resolve_device(flags.device))

@@ -129,6 +129,23 @@ def test_the_command_counts_split_numbers_and_says_that_the_model_cannot_add(fol
         assert cure in capsys.readouterr().err
 
 
+def test_half_precision_weights_run_in_float32_on_any_device(folder, tmp_path):
+    language = load_language_model(str(folder), None, "cpu")
+    language.model.half().save_pretrained(tmp_path)
+    language.tokenizer.save_pretrained(tmp_path)
+    assert load_language_model(str(tmp_path), None, "meta").model.dtype == torch.float32
+
+
+@pytest.mark.parametrize("method", ["to", "forward"])
+def test_a_gpu_that_runs_out_of_memory_gets_one_line(method, folder, capsys, monkeypatch):
+    def fail(*args, **kwargs):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
+
+    monkeypatch.setattr(f"transformers.GPT2LMHeadModel.{method}", fail)
+    assert call("grokadd.helix", f"hf:{folder}", "--layers", "--prompt", PROMPT) == 2
+    assert "out of memory for this model; give --device cpu" in capsys.readouterr().err
+
+
 def test_a_models_own_code_is_never_run(folder, tmp_path, capsys):
     classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": classes}))

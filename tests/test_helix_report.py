@@ -1,5 +1,6 @@
 """What a helix report and a run's report say and draw."""
 
+import json
 import shutil
 from dataclasses import asdict
 from itertools import combinations
@@ -20,11 +21,17 @@ def test_a_report_leads_with_the_verdict_of_each_period():
     line, helix = (asdict(ga.fit_helix(matrix, [10, 100])) for matrix in (HELIX[:, 2:], HELIX))
     first, second, *_ = helix_summary(line).split("\n\n")
     assert first.startswith("Helix verdict at T = 10: none")
-    assert second.startswith("Helix verdict at T = 100: not tested")
+    assert second.startswith("Helix verdict at T = 100: not testable")
     lines = helix_summary(helix | {"layers": [line, helix]}).splitlines()
     assert lines[0].startswith("Helix verdict at T = 10: circle")
     (verdicts,) = (text.replace("|", "").split() for text in lines if text.startswith("| verdict"))
     assert verdicts[1:4] == ["circle", "none", "circle"]
+
+
+def test_a_stored_none_without_measures_reads_as_not_testable():
+    stored = json.loads((FIXTURES / "tasks/digits/result.json").read_text())["helix"]
+    assert stored["periodicity"][0]["verdict"] == "none"
+    assert helix_summary(stored).startswith("Helix verdict at T = 10: not testable")
 
 
 def test_the_figure_has_a_third_axis_ten_styles_and_no_labels_overprinted():

@@ -120,7 +120,7 @@ def test_a_counting_column_that_is_named_like_the_others_is_a_dimension(tmp_path
 
 
 def test_a_header_of_any_width(tmp_path):
-    matrix = np.tile(MATRIX[:3], 4000)
+    matrix = np.random.default_rng(0).integers(-64, 64, (3, 12_000)) / 8
     header = ",".join(f"dimension_{i}" for i in range(12_000))
     np.savetxt(tmp_path / "m.csv", matrix, "%.3f", ",", header=header, comments="")
     np.testing.assert_array_equal(read_matrix(tmp_path / "m.csv", None, None), matrix)
@@ -136,3 +136,92 @@ def test_a_language_models_rows_are_said_to_be_token_ids(name, warns, tmp_path, 
 def test_a_title_of_one_word_a_column_does_not_turn_the_header_into_a_row(tmp_path):
     (path := tmp_path / "m.txt").write_text("my number embeddings\n0 1 2\n0.5 1.5 2\n3.5 4 5.5\n")
     assert read_matrix(path, None, None).tolist() == [[0.5, 1.5, 2], [3.5, 4, 5.5]]
+
+
+def helix(width):
+    angles = 2 * np.pi * np.arange(60) / 10
+    features = np.column_stack([np.arange(60) / 60, np.cos(angles), np.sin(angles)])
+    noise = np.random.default_rng(2).normal(0, 0.05, (60, width))
+    return np.pad(features, ((0, 0), (0, width - 3))) + noise
+
+
+@pytest.mark.parametrize(("name", "width"), [("m.csv", 24), ("m.npy", 3), ("m.safetensors", 128)])
+def test_a_transposed_matrix_is_refused_until_its_layout_is_given(name, width, tmp_path, capsys):
+    path, stored = tmp_path / name, helix(width).T.copy()
+    np.savetxt(
+        tmp_path / "m.csv", stored, "%.3f", ",", header=",".join(map(str, range(60))), comments=""
+    )
+    np.save(tmp_path / "m.npy", stored)
+    save_file({"W_E": torch.tensor(stored)}, tmp_path / "m.safetensors")
+    assert call("grokadd.helix", path) == 2
+    assert "looks transposed" in capsys.readouterr().err
+    found = fitted(capsys, path, "--numbers-in", "columns", "--numbers", 50)
+    assert found["periodicity"][0]["verdict"] == "circle"
+    assert found["r2"] == pytest.approx(ga.fit_helix(stored.T[:50]).r2, abs=1e-3)
+    assert read_matrix(path, None, None, numbers_in="rows").shape == stored.shape
+
+
+def test_only_a_transposed_array_gets_a_warning(caplog):
+    shared = np.sin(np.arange(24))  # as a position's code is, in a residual stream
+    for matrix in (helix(24), np.random.default_rng(3).normal(0, 0.1, (60, 24)) + shared):
+        ga.fit_helix(matrix)
+    assert not caplog.text
+    ga.fit_helix(helix(24).T)
+    assert "matrix.T" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "embed.W_E pos_embed.W_pos unembed.W_U",
+        "W_E W_E_pos W_pos W_U",
+        "_orig_mod.transformer.wte.weight _orig_mod.transformer.wpe.weight lm_head.weight",
+        "tok_emb.weight pos_emb head.weight",
+        "token_embedding_table.weight position_embedding_table.weight lm_head.weight",
+        "token_emb.emb.weight pos_emb.emb.weight to_logits.weight",
+        "embed.weight posEmbed.weight unembed.weight",
+        "embedding.weight embedding_out.weight pe",
+        "gpt_neox.embed_in.weight embed_out.weight",
+        "embeddings.word_embeddings.weight embeddings.token_type_embeddings.weight embedding_in.w",
+        "shared.weight encoder.embed_tokens.weight decoder.embed_tokens.weight",
+        "model.embed_tokens.weight model.embed_positions.weight mlp.shared_experts.up.weight",
+        "params/Embed_0/embedding params/Dense_0/kernel",
+    ],
+)
+def test_the_token_embedding_is_found_under_its_usual_names(names, tmp_path):
+    wanted, *others = names.split()
+    weights = {wanted: torch.tensor(MATRIX)} | {name: torch.eye(30) for name in others}
+    save_file(weights, tmp_path / "m.safetensors")
+    np.testing.assert_array_equal(read_matrix(tmp_path / "m.safetensors", None, None), MATRIX)
+
+
+def test_weights_are_refused_if_the_numbers_rows_are_in_doubt(tmp_path):
+    path = tmp_path / "m.safetensors"
+    save_file({name: torch.eye(30) for name in ("ema.embed.W_E", "embed.W_E")}, path)
+    with pytest.raises(ValueError, match=r"ema\.embed\.W_E, embed\.W_E.*--tensor"):
+        read_matrix(path, None, None)
+    save_file({"tok_emb.weight": torch.eye(30)}, path)
+    (tmp_path / "tokenizer.json").touch()
+    with pytest.raises(ValueError, match=r"token ids.*give hf:"):
+        read_matrix(path, None, None)
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        (RUN, "--encoding cp932"),
+        (RUN, "--numbers-in rows"),
+        (RUN, "--tensor head"),
+        (RUN, "--device cuda --layers"),
+        (RUN, "--numbers 50 --patch"),
+        (RUN / "model.safetensors", "--encoding cp932"),
+        (RUN / "model.safetensors", "--revision main"),
+        (f"hf:{RUN}", "--encoding cp932"),
+        (f"hf:{RUN}", "--device cuda"),
+        (f"hf:{RUN}", "--tensor head --layers"),
+        (f"hf:{RUN}", "--leading-space --layers --prompt {a}+{b}={c}"),
+    ],
+)
+def test_a_flag_that_cannot_be_obeyed_is_refused(source, flags, capsys):
+    assert call("grokadd.helix", source, *flags.split()) == 2
+    assert flags.split()[0] in capsys.readouterr().err

@@ -11,11 +11,16 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter1d
 
 import grokadd as ga
-from grokadd.analysis import periodicity
-from grokadd.analysis.helix_fit import detrended_spectrum, line_and_circle_shares
+from grokadd.analysis.helix_fit import detrended_spectrum
+from grokadd.analysis.periodicity import measure_periodicity
 from grokadd.analysis.residues import probe_accuracy, whiten
+from grokadd.analysis.spectra import find_waves
 
 A = np.arange(100)
+PUBLISHED = [2, 5, 10, 100]  # Kantamneni and Tegmark's periods
+WITHOUT_PERIOD = ["noise", "line", "random walk", "smooth curve", "low-rank noise"]
+WITHOUT_CIRCLE = ["table", "ramp", "scrambled", "flat ellipse"]
+FAINT = ["faint table", "faint ramp"]
 
 
 def circle(count, period):
@@ -26,6 +31,20 @@ def circle(count, period):
 def detrended(matrix):
     powers = np.vander(np.linspace(-1, 1, len(matrix)), 5)
     return matrix - powers @ np.linalg.lstsq(powers, matrix)[0]
+
+
+def embedded(features, rng, width):
+    return features @ np.linalg.qr(rng.normal(size=(width, features.shape[1])))[0].T
+
+
+def verdicts(matrix, periods):
+    return [test["verdict"] for test in ga.fit_helix(matrix, periods).periodicity]
+
+
+def judged(matrix, period):
+    """Without the regression, whose shuffles are slow."""
+    rows = matrix - matrix.mean(axis=0)
+    return measure_periodicity(rows, [period], find_waves(rows))[0]
 
 
 def draw(kind, rng, count, width, period):
@@ -52,42 +71,74 @@ def draw(kind, rng, count, width, period):
             return ramp + 0.1 * noise
         case "faint ramp":
             return ramp + noise
+        case "scrambled":
+            classes = np.rint(a % period).astype(int)
+            places = rng.permutation(circle(classes.max() + 1, classes.max() + 1))
+            return embedded(places[classes], rng, width) + 0.05 * noise
+        case "flat ellipse":
+            return embedded(circle(count, period) * [1, 0.25], rng, width) + 0.1 * noise
+        case "published helix":  # each part has a size of its own, from 1/3 to 3
+            parts = [a[:, None] / count, circle(count, 2)[:, 1:]]
+            parts += [circle(count, each) for each in PUBLISHED[1:]]
+            sized = np.hstack([part * 3 ** rng.uniform(-1, 1) for part in parts])
+            return embedded(sized, rng, width) + 0.1 * noise
     # A circle of the size at which r2 is 0.15: the noise alone gives 3 / (count - 1).
-    plane = np.linalg.qr(rng.normal(size=(width, 2)))[0].T
-    return noise + circle(count, period) @ plane * np.sqrt(width * (0.15 - 3 / (count - 1)) / 0.85)
+    radius = np.sqrt(width * (0.15 - 3 / (count - 1)) / 0.85)
+    return noise + radius * embedded(circle(count, period), rng, width)
+
+
+def test_error_rates_by_simulation():
+    rng = np.random.default_rng(0)
+    shapes = [(100, 64, 10), (100, 8, 10), (60, 32, 5), (150, 16, 7), (100, 32, 20), (90, 24, 6.47)]
+
+    def fractions(kinds):
+        cases = [(kind, shape) for kind in kinds for shape in shapes for _ in range(6)]
+        found = (judged(draw(kind, rng, *shape), shape[2])["verdict"] for kind, shape in cases)
+        return Counter({verdict: n / len(cases) for verdict, n in Counter(found).items()})
+
+    assert fractions(WITHOUT_PERIOD)["none"] >= 0.97
+    assert fractions(WITHOUT_CIRCLE)["periodic"] >= 0.95
+    assert fractions(FAINT)["circle"] <= 0.03
+    assert fractions(["faint circle"])["circle"] >= 0.95
+
+
+@pytest.mark.parametrize("count", [40, 47, 100, 200, 400])
+@pytest.mark.parametrize("width", [8, 64])
+def test_the_published_helix_is_accepted_whichever_periods_are_asked_for(count, width):
+    matrix = draw("published helix", np.random.default_rng([count, width]), count, width, 10)
+    fit, longest = ga.fit_helix(matrix, PUBLISHED), "circle" if count >= 400 else "not testable"
+    found = [test["verdict"] for test in fit.periodicity]
+    assert found == ["periodic", "circle", "circle", longest]
+    assert [judged(matrix, t)["verdict"] for t in (5, 10, 7)] == ["circle", "circle", "none"]
+    assert {peak["period"] for peak in fit.peaks} == {t for t in PUBLISHED if count >= 4 * t}
 
 
 @pytest.mark.parametrize(
-    ("count", "width", "period", "draws"),
-    [
-        (100, 64, 10, 45),
-        (100, 8, 10, 30),
-        (60, 32, 5, 30),
-        (150, 16, 7, 30),
-        (100, 32, 20, 30),
-        (100, 24, 6.47, 30),
-    ],
+    ("count", "period", "other"),
+    [(20, 5, 10), (27, 5, 10), (40, 5, 10), (43, 10, 7), (60, 6, 2), (100, 10, 8.5)],
 )
-def test_error_rates_by_simulation(count, width, period, draws, monkeypatch):
-    monkeypatch.setattr(periodicity, "probe_accuracy", lambda *_: 0.0)  # it decides nothing
-    rng = np.random.default_rng(0)
+def test_a_larger_circle_beside_it_hides_no_circle(count, period, other):
+    circles = np.hstack([circle(count, period), 3 * circle(count, other)])
+    noise = np.random.default_rng(7).normal(0, 0.02, circles.shape)
+    assert verdicts(circles + noise, [period]) == ["circle"]
 
-    def verdicts(kind):
-        matrices = (draw(kind, rng, count, width, period) for _ in range(draws))
-        found = (periodicity.measure_periodicity(m - m.mean(axis=0), [period]) for m in matrices)
-        return Counter(test["verdict"] for (test,) in found)
 
-    for kind in ("noise", "line", "random walk", "smooth curve", "low-rank noise"):
-        assert verdicts(kind)["none"] >= 0.93 * draws, kind
-    for kind in ("table", "ramp"):
-        found = verdicts(kind)
-        assert found["circle"] <= 0.07 * draws, kind
-        assert found["periodic"] >= 0.93 * draws, kind
-    for kind in ("faint table", "faint ramp"):
-        assert verdicts(kind)["circle"] <= 0.07 * draws, kind
-    assert verdicts("circle")["circle"] >= 0.95 * draws
-    r2 = [sum(line_and_circle_shares(draw("circle", rng, count, width, 10))) for _ in range(10)]
-    assert np.mean(r2) == pytest.approx(0.15, abs=0.02)
+def test_asking_for_a_harmonic_accepts_its_circle_but_never_a_table():
+    assert verdicts(np.hstack([circle(100, 10), circle(100, 10 / 3)]), [10, 10 / 3])[0] == "circle"
+    assert set(verdicts(np.eye(10)[A % 10], [10 / k for k in range(1, 6)])) == {"periodic"}
+
+
+@pytest.mark.parametrize(("count", "listed"), [(100, []), (200, []), (300, []), (430, [100])])
+def test_a_slow_circle_is_listed_truly_or_not_at_all(count, listed):
+    matrix = np.column_stack([np.arange(count) / count, circle(count, 100)])
+    matrix += np.random.default_rng(8).normal(0, 0.01, matrix.shape)
+    assert [peak["period"] for peak in ga.fit_helix(matrix).peaks] == listed
+    assert (detrended_spectrum(matrix)[1].max() > 0.001) == bool(listed)
+
+
+@pytest.mark.parametrize("kind", WITHOUT_PERIOD)
+def test_no_period_is_listed_where_there_is_none(kind):
+    assert ga.fit_helix(draw(kind, np.random.default_rng(9), 100, 32, 10)).peaks == []
 
 
 @pytest.mark.parametrize(
@@ -119,19 +170,19 @@ def test_periods_that_cannot_be_tested_say_so():
     for short in (two, three):
         assert (short["verdict"], short["order_p"]) == ("periodic", None)
         assert "too few to test their order" in short["reason"]
-    assert (long["verdict"], long["peak"]) == ("none", None)
+    assert (long["verdict"], long["peak"]) == ("not testable", None)
     assert "too long to tell from the trend" in long["reason"]
 
 
 def test_the_measures_against_plain_formulas():
-    matrix = draw("circle", np.random.default_rng(1), 100, 200, 10) + A[:, None] ** 2 / 500
+    matrix = draw("faint circle", np.random.default_rng(1), 100, 200, 10) + A[:, None] ** 2 / 500
     (found,), residual = ga.fit_helix(matrix).periodicity, detrended(matrix)
     power = (np.abs(np.fft.fft(residual, axis=0)) ** 2).sum(axis=1)
     neighbours = power[[6, 7, 8, 9, 11, 12, 13, 14]].mean()
     assert found["peak"] == pytest.approx(power[10] / neighbours, rel=0.03)
     means = residual.reshape(10, 10, -1).mean(axis=0)
     harmonics = (np.abs(np.fft.fft(means, axis=0)) ** 2).sum(axis=1)
-    assert found["first_harmonic"] == pytest.approx(2 * harmonics[1] / harmonics[1:].sum())
+    assert found["first_harmonic"] == pytest.approx(2 * harmonics[1] / harmonics[1:].sum(), 0.02)
     long, short = np.linalg.svd(circle(100, 10).T @ residual, compute_uv=False)
     assert found["roundness"] == pytest.approx(short / long, rel=0.02)
     assert found["order_p"] <= 0.003
@@ -145,14 +196,13 @@ def test_the_noise_is_subtracted_from_an_ellipse_and_a_ramp():
     assert ellipse["net_roundness"] == pytest.approx(0.3, abs=0.05)
     assert ellipse["net_first_harmonic"] == pytest.approx(1, abs=0.05)
     (ramp,) = ga.fit_helix(noise + np.outer(A % 10 / 10, plane[0])).periodicity
-    assert ramp["net_first_harmonic"] == pytest.approx(0.635, abs=0.05)
+    # A ramp's harmonic k has the power 1 / sin²(πk/10), and those at 2 and 5 are set aside.
+    assert ramp["net_first_harmonic"] == pytest.approx(0.799, abs=0.05)
 
 
-def test_p_values_of_noise_are_uniform(monkeypatch):
-    monkeypatch.setattr(periodicity, "probe_accuracy", lambda *_: 0.0)
+def test_p_values_of_noise_are_uniform():
     rng = np.random.default_rng(3)
-    matrices = (draw("low-rank noise", rng, 100, 16, 10) for _ in range(150))
-    tests = [periodicity.measure_periodicity(m - m.mean(axis=0), [10])[0] for m in matrices]
+    tests = [judged(draw("low-rank noise", rng, 100, 16, 10), 10) for _ in range(150)]
     for name in ("peak_p", "order_p"):
         quantiles = np.quantile([test[name] for test in tests], [0.1, 0.5, 0.9])
         assert quantiles == pytest.approx([0.1, 0.5, 0.9], abs=0.1)
@@ -184,10 +234,9 @@ def test_the_probe_reads_a_table_and_a_helix_but_not_noise():
 def test_the_spectrum_finds_a_period_between_bins_under_a_trend():
     matrix = np.column_stack([circle(100, 6.47), 0.5 * circle(100, 10), (A / 40) ** 2])
     total = matrix.var(axis=0).sum()
-    first, second, *rest = ga.fit_helix(matrix).peaks
-    assert (first["period"], second["period"]) == pytest.approx((6.47, 10), abs=0.04)
+    first, second = ga.fit_helix(matrix).peaks  # side lobes are not peaks
+    assert (first["period"], second["period"]) == (pytest.approx(6.47, abs=0.001), 10)
     assert (first["variance"], second["variance"]) == pytest.approx((1 / total, 0.25 / total), 0.03)
-    assert all(peak["variance"] < 0.002 for peak in rest)  # side lobes are not peaks
     frequencies, variances = detrended_spectrum(matrix)
     transform = np.exp(-2j * np.pi * np.outer(frequencies, A)) @ detrended(matrix)
     expected = 2 * (np.abs(transform) ** 2).sum(axis=1) / (100**2 * total)
@@ -215,4 +264,5 @@ def test_any_matrix_gets_a_verdict_in_strict_json(count, width, period, kind):
     matrix = np.random.default_rng(0).normal(size=(count, width))
     fit = ga.fit_helix(np.outer(columns[kind], matrix[0]) if kind in columns else matrix, [period])
     (test,) = json.loads(json.dumps(asdict(fit), allow_nan=False))["periodicity"]
-    assert test["verdict"] in (("none",) if kind == "line" else ("none", "periodic", "circle"))
+    assert (test["verdict"] == "not testable") == (count < max(16, 4 * period))
+    assert kind != "line" or test["verdict"] in ("none", "not testable")

@@ -4,6 +4,7 @@ Row a is regressed on [a, sin(2πa/T), cos(2πa/T)] for each period T. The regre
 much variance those columns explain; whether there is a circle is decided in `periodicity`.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,16 +15,18 @@ from grokadd.analysis.periodicity import Periodicity, measure_periodicity
 from grokadd.analysis.spectra import (
     Floats,
     Peak,
+    find_waves,
     fine_spectrum,
     fourier_power,
     orthonormal_span,
     strongest_peaks,
     waves,
 )
-from grokadd.readers.limits import MAX_COLUMNS, MAX_ROWS, check_shape  # noqa: F401
+from grokadd.readers.limits import TRANSPOSED, check_shape, looks_transposed
 from smoothrate._runkit.arrays import real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
 
+_log = logging.getLogger(__name__)
 MAX_PERIODS = 2500
 _PERMUTATIONS = 999
 _SHUFFLED_COLUMNS = 600  # multiplied at once: enough for a fast matrix product
@@ -48,7 +51,7 @@ class HelixFit:
     circular: float  # what the circles add to it
     importance: list[float]  # power at 1/T over the mean power, trend included; 1 for noise
     spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
-    peaks: list[Peak] = field(default_factory=list)  # the strongest periods after the trend
+    peaks: list[Peak] = field(default_factory=list)  # the strongest periods that stand out
 
 
 def checked_periods(periods: object) -> list[float]:
@@ -101,7 +104,8 @@ def spectrum(matrix: ArrayLike, frequencies: ArrayLike) -> Floats:
 
 def detrended_spectrum(matrix: ArrayLike) -> tuple[Floats, Floats]:
     """A fine grid of frequencies, and the fraction of the variance at each, after the trend."""
-    return fine_spectrum(_centred(matrix))
+    rows = _compact(_centred(matrix))
+    return fine_spectrum(rows, find_waves(rows))
 
 
 def helix_directions(matrix: Floats, periods: Sequence[float]) -> Floats:
@@ -165,10 +169,13 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
         periods: The periods T of the circles, each at least 2. They need not be whole numbers.
 
     Returns:
-        A `HelixFit`. Its `periodicity[i]["verdict"]` is "none", "periodic" or "circle" for
-        `periods[i]`, and its `r2` is the fraction of the variance that the helix explains.
+        A `HelixFit`. Its `periodicity[i]["verdict"]` is "circle", "periodic", "none" or
+        "not testable" for `periods[i]`, and its `r2` is the fraction of the variance that the helix
+        explains.
     """
     periods, rows = checked_periods(periods), _centred(matrix)
+    if looks_transposed(rows):
+        _log.warning("warning: %s; if its columns are the numbers, pass matrix.T", TRANSPOSED)
     if len(rows) < 2 * len(periods) + 3:
         raise InputError(
             f"{len(rows)} rows are too few for {len(periods)} period(s); "
@@ -179,9 +186,10 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     r2, linear = _share(span, rows), _linear_share(rows)
     digits = np.eye(10)[np.arange(len(rows)) % 10]
     compact = _compact(rows)
+    found = find_waves(compact)
     return HelixFit(
         periods=periods,
-        periodicity=measure_periodicity(compact, periods),
+        periodicity=measure_periodicity(compact, periods, found),
         r2=r2,
         r2_paper=_share(orthonormal_span(basis), rows),
         chance=span.shape[1] / (len(rows) - 1),
@@ -191,7 +199,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
         circular=r2 - linear,
         importance=_relative_power(rows, 1 / np.array(periods, dtype=float)).tolist(),
         spectrum=(fourier_power(compact, len(rows))[1:] / _mean_power(rows)).tolist(),
-        peaks=strongest_peaks(compact),
+        peaks=strongest_peaks(compact, found),
     )
 
 

@@ -7,20 +7,15 @@ from scipy.linalg import cholesky, solve_triangular
 from grokadd.analysis.spectra import Floats
 
 FOLDS = 10
-MIN_CLASSES = 5  # the fewest whose order round a circle can be tested
+_FEWEST_BINS = 5
 
 
 def phase_classes(count: int, period: float) -> NDArray[np.intp]:
     """The class of each number: a mod T, or its bin of phase if T is no whole number."""
-    # Wide bins would average away the higher harmonics, and make a table look like a circle.
-    phase_bins = max(MIN_CLASSES, min(round(3 * period), count // 4))
+    phase_bins = max(_FEWEST_BINS, min(round(3 * period), count // 4))
     bins = period if period == int(period) else phase_bins
     nearest = np.rint(np.arange(count) * (bins / period)) % float(bins)
     return np.unique(nearest, return_inverse=True)[1]
-
-
-def class_sums(classes: NDArray[np.intp], rows: Floats) -> Floats:
-    return (classes == np.arange(classes.max() + 1)[:, None]) @ rows
 
 
 def whiten(rows: Floats, penalty: float) -> Floats:
@@ -51,11 +46,8 @@ def probe_accuracy(whitened: Floats, classes: NDArray[np.intp]) -> float:
     scaled class means. So U (I - UᵀU)⁻¹ Uᵀ = (I - U Uᵀ)⁻¹ - I holds every product that the
     discriminant needs, and no fold factorises a matrix as large as the width.
     """
-    folds, sums, sizes = (
-        stratified_folds(classes),
-        class_sums(classes, whitened),
-        np.bincount(classes),
-    )
+    folds, sizes = stratified_folds(classes), np.bincount(classes)
+    sums = (classes == np.arange(len(sizes))[:, None]) @ whitened
     correct = 0
     for fold in np.unique(folds):
         held, labels = whitened[folds == fold], classes[folds == fold]

@@ -1,7 +1,8 @@
 """A whole causal language model, through transformers. Code that comes with a model never runs."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,16 @@ from grokadd.readers.hub import model_file
 from smoothrate._runkit.checks import InputError
 
 
+@contextmanager
+def _within_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise InputError(
+            "the GPU ran out of memory for this model; give --device cpu, or a smaller model"
+        ) from None
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     tokenizer: Any
@@ -23,6 +34,7 @@ class LanguageModel:
     blocks: Sequence[nn.Module]
 
     @torch.no_grad()
+    @_within_gpu_memory()
     def next_logits(self, rows: list[list[int]]) -> NDArray[np.float64]:
         """(rows, vocabulary): the logits after each row of tokens. All rows have one length."""
         tokens = torch.tensor(rows, device=self.model.device)
@@ -30,7 +42,10 @@ class LanguageModel:
         accepted = inspect.signature(self.model.forward).parameters
         options = {name: value for name, value in savings.items() if name in accepted}
         output = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
-        return output.logits[:, -1].cpu().double().numpy()
+        logits = output.logits[:, -1].cpu().double().numpy()
+        if np.isnan(logits).any():
+            raise InputError("the model's logits hold NaN; give another model or --revision")
+        return logits
 
 
 def _blocks(model: Any, name: str) -> list[nn.Module]:
@@ -42,8 +57,9 @@ def _blocks(model: Any, name: str) -> list[nn.Module]:
     raise InputError(f"found no list of layers in {name}; drop --layers and --patch")
 
 
+@_within_gpu_memory()
 def load_language_model(name: str, revision: str | None, device: str) -> LanguageModel:
-    """`name` is on the hub, or a folder. On a CPU, weights take four bytes each."""
+    """`name` is on the hub, or a folder. Weights take four bytes each, however they are stored."""
     if not find_spec("transformers"):
         raise InputError(
             "--layers and --patch need one more package; run: pip install transformers"
@@ -55,13 +71,13 @@ def load_language_model(name: str, revision: str | None, device: str) -> Languag
     folder = Path(name).expanduser()
     source = str(folder) if folder.is_dir() else name
     options = {"revision": revision, "trust_remote_code": False}
-    dtype = torch.float32 if device == "cpu" else "auto"
     try:
+        # Half precision overflows in some models, and its rounding would blur small patches.
         model, loading = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, **options
+            source, dtype=torch.float32, output_loading_info=True, **options
         )
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
-    except MemoryError:
+    except (MemoryError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:  # transformers and its file readers share no base class
         if "trust_remote_code" in str(error):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.readers.limits import MAX_ROWS
+from grokadd.readers.limits import MAX_ROWS, TRANSPOSED, looks_transposed
 from grokadd.readers.matrix_table import ROW_NAMES, table_matrix
 from grokadd.readers.tensor_reader import LANGUAGE_EMBEDDINGS, TensorReader
 from grokadd.tasks.tokens import NUMBER_TOKENS, VOCABULARY
@@ -15,6 +15,8 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.tables import blaming, read_table
 
 _log = logging.getLogger(__name__)
+LAYOUTS = ("rows", "columns")
+_NOT_READ = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".npz", ".h5", ".gguf", ".xlsx")
 _TOKEN_IDS = (
     "warning: %s looks like a language model's embedding, whose rows are token ids, not numbers; "
     "give hf:MODEL or hf:FOLDER to look the numbers up in its tokenizer"
@@ -33,9 +35,14 @@ def _from_npy(path: Path, count: int | None) -> NDArray[np.generic]:
     return matrix[:count] if matrix.ndim else matrix
 
 
-def _from_safetensors(path: Path, name: str | None, count: int | None) -> NDArray[np.float64]:
+def _from_safetensors(path: Path, asked: str | None, count: int | None) -> NDArray[np.float64]:
     reader = TensorReader(path, str(path))
-    name = reader.embedding_name(name)
+    name = reader.embedding_name(asked)
+    if asked is None and path.with_name("tokenizer.json").is_file():
+        raise InputError(
+            f"the rows of {name} are the token ids of the tokenizer beside it, not numbers; "
+            f"give hf:{path.parent}"
+        )
     rows = reader.shape(name)[0]
     if (name, rows) == ("embedding.weight", VOCABULARY):  # a run's weights
         rows = NUMBER_TOKENS
@@ -46,19 +53,23 @@ def _from_safetensors(path: Path, name: str | None, count: int | None) -> NDArra
     return matrix
 
 
-def read_matrix(
-    path: Path, tensor: str | None, count: int | None, encoding: str | None = None
+def _read_rows(
+    path: Path, tensor: str | None, count: int | None, encoding: str | None
 ) -> NDArray[np.generic]:
-    """The first `count` rows, or all. `tensor` names one matrix of a `.safetensors` file."""
     if not path.is_file():
         raise InputError(f"there is no file or run folder {path}; check the path")
     suffix = path.suffix.lower()
+    if suffix in _NOT_READ:
+        raise InputError(
+            f"{suffix} files are not read; save the matrix as .npy or .csv, or the weights as "
+            ".safetensors"
+        )
+    if encoding is not None and suffix in (".safetensors", ".npy"):
+        raise InputError(f"--encoding belongs to a text matrix, not a {suffix} file; drop it")
     if suffix == ".safetensors":
         return _from_safetensors(path, tensor, count)
     if tensor is not None:
         raise InputError("--tensor belongs to a .safetensors file or an hf: model; drop it")
-    if suffix in (".pt", ".pth", ".bin", ".pkl", ".npz", ".xlsx"):
-        raise InputError(f"{suffix} files are not read; save the matrix as .npy or .csv")
     if suffix == ".npy":
         return _from_npy(path, count)
     table = read_table(path, ROW_NAMES, encoding)
@@ -66,4 +77,28 @@ def read_matrix(
         matrix = table_matrix(table, count)
     for note in table.notes:
         _log.warning("note: %s", note)
+    return matrix
+
+
+def read_matrix(
+    path: Path,
+    tensor: str | None,
+    count: int | None,
+    encoding: str | None = None,
+    numbers_in: str | None = None,
+) -> NDArray[np.generic]:
+    """(numbers, width), for the first `count` numbers or all.
+
+    `tensor` names one matrix of a `.safetensors` file. `numbers_in` is one of `LAYOUTS`; without
+    it the numbers are the rows, and a matrix that looks otherwise is refused.
+    """
+    if numbers_in == "columns":
+        matrix = _read_rows(path, tensor, None, encoding)
+        return matrix.T[:count] if matrix.ndim else matrix
+    matrix = _read_rows(path, tensor, count, encoding)
+    if numbers_in is None and looks_transposed(matrix):
+        raise InputError(
+            f"{path}: {TRANSPOSED}; save it with a row for each number, or give grokadd.helix "
+            "--numbers-in columns (or rows, if it is right as it is)"
+        )
     return matrix

@@ -12,11 +12,22 @@ from grokadd.readers.limits import check_shape
 from smoothrate._runkit.checks import InputError
 
 LANGUAGE_EMBEDDINGS = "wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared"
-_EMBEDDING = re.compile(rf"(^|\.)({LANGUAGE_EMBEDDINGS}|embeddings?)(\.weight)?$")
+# Patterns for the name of a token embedding, the surest first. T5 stores copies of `shared`.
+_EMBEDDINGS = (
+    r"\bshared\W+(weight|embedding)$",
+    r"\b(wte|w_e|embed_in)\b|(tok|word|vocab|input|num|digit)[a-z]*[._/]?emb|emb[a-z]*_tok",
+    "emb",
+)
+_OTHER_TABLES = r"(?<![a-z])(w?pe\b|w?pos|time|type|segment|rotary|rel|patch|(un|de)_?emb|out|head)"
 _ANOTHER_MATRIX = "save the right matrix alone, or name it to grokadd.helix with --tensor"
 _FRAMEWORKS = {"F64": "np", "F32": "np", "F16": "np", "BF16": "pt"}  # NumPy has no bfloat16
 
-Bytes = local_bytes = Path  # so that TensorReader(local_bytes(path), name) still works
+
+def _embeddings_among(names: list[str]) -> list[str]:
+    spelled = {name: re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in names}
+    tables = [name for name in names if not re.search(_OTHER_TABLES, spelled[name])]
+    matches = ([name for name in tables if re.search(each, spelled[name])] for each in _EMBEDDINGS)
+    return next(filter(None, matches), [])
 
 
 def choose_embedding(names: Iterable[str], asked: str | None, source: str) -> str:
@@ -24,7 +35,7 @@ def choose_embedding(names: Iterable[str], asked: str | None, source: str) -> st
     if asked is not None:
         found = [name for name in names if name == asked]
     else:
-        found = names if len(names) == 1 else [name for name in names if _EMBEDDING.search(name)]
+        found = names if len(names) == 1 else _embeddings_among(names)
     if len(found) != 1:
         what = "no single token embedding" if asked is None else f"no matrix {asked!r}"
         some = ", ".join((found or names)[:4]) or "none is there"

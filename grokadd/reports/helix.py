@@ -33,12 +33,12 @@ _FIT_MEANINGS = {
 }
 # Each measure's format and meaning.
 _TEST_MEANINGS = {
-    "verdict": ("", "none, periodic or circle"),
+    "verdict": ("", "circle, periodic or none"),
     "peak": (".3g", "power over that of neighbouring frequencies; 1 for noise"),
     "peak_p": (".2g", "of the peak, by an F test"),
-    "first_harmonic": (".2f", "the circle's fraction of the variance between classes"),
-    "net_first_harmonic": (".2f", "the same, with the noise subtracted"),
-    "order_p": (".3f", "of that fraction, against other orders of the classes"),
+    "first_harmonic": (".2f", "the circle's fraction of the power of all harmonics"),
+    "net_first_harmonic": (".2f", "the same, without the noise and the other periods"),
+    "order_p": (".3f", "of that fraction, against a random table"),
     "roundness": (".2f", "short axis over long axis"),
     "net_roundness": (".2f", "the same, with the noise subtracted"),
     "probe": (".2f", "accuracy of reading a mod T from a held-out number"),
@@ -46,7 +46,8 @@ _TEST_MEANINGS = {
 
 
 def _verdict(test: Periodicity) -> str:
-    return "not tested" if test["peak"] is None else test["verdict"]
+    """A stored result may say `none` of a period that it has no measures for."""
+    return "not testable" if test["peak"] is None else test["verdict"]
 
 
 def verdict_sentence(test: Periodicity) -> str:
@@ -91,8 +92,8 @@ def fit_table(helix: HelixRecord) -> str:
 
 def _peaks_sentence(found: Sequence[Peak]) -> str:
     if not found:
-        return "No period holds 0.1% of the variance once the trend is removed."
-    listed = ", ".join(f"{peak['period']:.3g} ({peak['variance']:.1%})" for peak in found)
+        return "No period stands out from the trend and the noise."
+    listed = ", ".join(f"{peak['period']:.4g} ({peak['variance']:.1%})" for peak in found)
     return f"Strongest periods after the trend, with their fraction of the variance: {listed}."
 
 
@@ -131,13 +132,6 @@ def helix_summary(found: HelixRecord) -> str:
     if "layer_patching" in found:
         parts.append(patching_table(found["layer_patching"]))
     return "\n\n".join(parts)
-
-
-def peaks(spectrum: list[float], numbers: int) -> str:
-    """The highest bins of the plain `spectrum`, which includes the trend."""
-    strongest = np.argsort(spectrum)[::-1][:5]
-    listed = ", ".join(f"{numbers / (k + 1):.3g} ({spectrum[k]:.1f})" for k in strongest)
-    return f"Strongest periods, with their power over the mean: {listed}."
 
 
 def patch_tables(found: Mapping[str, Any]) -> str:
