@@ -107,9 +107,9 @@ class _Sample:
 
 def _by_size(n: Floats, errors: ArrayLike, values: Floats) -> Floats:
     """A table of errors as (repeats, sizes), whichever way round it came."""
-    if len(values) != len(n) or np.array_equal(getattr(errors, "columns", None), n):
+    if len(values) != len(n) or np.array_equal(getattr(errors, "columns", ()), n):
         return values
-    if values.shape[1] != len(n) or np.array_equal(getattr(errors, "index", None), n):
+    if values.shape[1] != len(n) or np.array_equal(getattr(errors, "index", ()), n):
         return values.T
     trend = np.log(n) - np.log(n).mean()
     across, down = (abs(np.ma.masked_invalid(values).mean(axis).dot(trend)) for axis in (0, 1))
