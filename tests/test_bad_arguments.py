@@ -28,6 +28,7 @@ CALLS = [
     (sr.sample_target, {"space": SPACE, "truncation": 3, "seed": 0, "p": 2, "theta": 2}),
     (sr.sample_data, {"target": TARGET, "n": 2, "outputs": 1, "noise": 1, "seed": 0}),
     (TARGET, {"x": np.ones((1, 3, 1))}),
+    (TARGET.risk_floor, {"observations": 9, "noise": 1}),
     (TARGET.save, {"path": "f.npz"}),
     (TARGET.export, {"path": "f.npz", "n": 2, "outputs": 1, "noise": 1, "seed": 0}),
     (sr.load_target, {"path": FIXTURES / "format-1/sweep/targets/r0.npz", "importance": None}),
@@ -37,7 +38,7 @@ CALLS = [
         sr.fit_power_law,
         {"sizes": [1, 2, 4], "errors": [3, 2, 1], "repeats": None, "irreducible": 0},
     ),
-    (sr.from_sklearn, {"regressor": LinearRegression()}),
+    (sr.from_sklearn, {"regressor": LinearRegression(), "standardise": False}),
     (
         sr.from_torch,
         {"build": len, "optimizer": "sgd", "lr": [1, 2], "weight_decay": 0, "steps": 1, "batch": 1},

@@ -28,9 +28,8 @@ def fitted(
     f = draw_target(space, 7, seed)
     x, y = sr.sample_data(f, n, outputs, noise, seed + 100)
     shape = {"radius": space.radius, "channels": space.channels, "outputs": outputs}
-    task = Task(
-        n=n, seed=0, device=device, a_dagger=space.a_dagger, noise=noise, basis=f, **shape, **extras
-    )
+    told = {"a_dagger": space.a_dagger, "roughest": space.a.min(), "noise": noise, "basis": f}
+    task = Task(n=n, seed=0, device=device, **told, **shape, **extras)
     with seeded(0, device), limit_threads(1):
         estimator = sr.estimator(name, **options or {})(task)
         estimator.fit(x, y)

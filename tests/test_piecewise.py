@@ -1,4 +1,3 @@
-import math
 import re
 from dataclasses import replace
 from itertools import product
@@ -174,7 +173,7 @@ def task_for(space, n, outputs=1, device="cpu", **extras):
 
 def fitted(name, f, task, **options):
     with seeded(0, task.device), limit_threads(1):
-        estimator = sr.estimator(name, **options)(replace(task, basis=f))
+        estimator = sr.estimator(name, **options)(replace(task, basis=f, roughest=1.0))
         estimator.fit(*sr.sample_data(f, task.n, task.outputs, seed=1))
     return estimator
 
@@ -250,7 +249,7 @@ def test_sorting_equals_the_papers_network_whatever_lies_outside_the_window(impo
 def test_max_pooling_takes_each_windows_maximum():
     with seeded(0):
         network, x = MaxPool(task_for(sr.Piecewise(ranked()), 9, 3), 64), torch.rand(4, 7, 2)
-    features = network.tokens((x - 0.5) * math.sqrt(12))
+    features = network.tokens(x)
     pooled = torch.stack([features[:, i : i + 5].amax(1) for i in range(3)], dim=1)
     torch.testing.assert_close(network(x), network.head(pooled)[..., 0])
 

@@ -198,6 +198,48 @@ def test_draws_have_the_variances_that_the_floor_assumes():
     np.testing.assert_allclose(draws.var(axis=0), expected, rtol=0.12)
 
 
+def test_a_rescaled_target_has_a_floor_that_ridge_cannot_beat():
+    space, risks, floors = sr.Mixed.from_offsets([1, 2.5, 4]), [], []
+    shape = {"n": 256, "radius": 1, "channels": 1, "outputs": 1, "seed": 0, "device": "cpu"}
+    for seed in range(60):
+        f = sr.sample_target(space, 7, seed)
+        ridge = sr.estimator("ridge")(sr.Task(**shape, a_dagger=1, noise=0.3, basis=f))
+        ridge.fit(*sr.sample_data(f, 256, noise=0.3, seed=seed))
+        x, truth = sr.sample_data(f, 300, noise=0, seed=99)
+        risks.append(np.mean((ridge.predict(x) - truth) ** 2))
+        floors.append(f.risk_floor(256, 0.3))
+    assert np.mean(floors) < np.mean(risks) < sr.risk_floor(1, 256, 0.3)
+    typical = f.with_coefficients(3 * floor.term_variances(1, len(f.terms)) ** 0.5)
+    assert typical.risk_floor(256, 3) == pytest.approx(9 * sr.risk_floor(1, 256, 1, len(f.terms)))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("coefficients", lambda c: c * np.nan),
+        ("coefficients", lambda c: c + np.inf),
+        ("coefficients", lambda c: c + 1j),
+        ("coefficients", lambda c: c.astype(str)),
+        ("coefficients", lambda c: c[1:]),
+        ("importance_coefficients", lambda c: c * np.nan),
+        ("active", lambda active: active + 1),
+        ("channel", lambda channel: channel + 5),
+        *(
+            (name, lambda value: value * np.nan)
+            for name in ("a", "truncation", "p", "theta", "gap")
+        ),
+    ],
+)
+def test_a_target_file_of_nonsense_is_damaged(name, spoil, tmp_path):
+    space = sr.Piecewise(sr.Mixed.from_offsets([1, 2]), "content")
+    sr.sample_target(space, 4).save(path := tmp_path / "f.npz")
+    with np.load(path) as file:
+        arrays = dict(file)
+    np.savez(path, **arrays | {name: spoil(arrays[name])})
+    with pytest.raises(sr.InputError, match=r"f\.npz is damaged"):
+        sr.load_target(path)
+
+
 def test_target_file_round_trip_and_refusals(tmp_path):
     f = sr.sample_target(sr.Anisotropic([[2, 3, 4], [5, 6, 7]]), 6, seed=3, p=4, theta=2)
     f.save(path := tmp_path / "target")

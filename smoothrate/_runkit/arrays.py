@@ -13,5 +13,19 @@ def real_array(name: str, values: Any) -> NDArray[np.float64]:
         if np.iscomplexobj(values):  # NumPy would drop the imaginary part
             raise TypeError
         return np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # the last is torch's
         raise InputError(f"{name} is not a rectangular array of real numbers; give one") from None
+
+
+def finite_array(name: str, values: Any, *, may_be_missing: bool = False) -> NDArray[np.float64]:
+    """A missing value is NaN, or is masked."""
+    if getattr(getattr(values, "dtype", None), "kind", None) in ("S", "U"):
+        raise InputError(f"{name} holds text; give numbers")
+    array = real_array(name, values)
+    if np.ma.is_masked(values):
+        array = np.where(values.mask, np.nan, array)
+    if may_be_missing and np.isinf(array).any():
+        raise InputError(f"{name} holds infinity; give finite numbers")
+    if not may_be_missing and not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity; give finite numbers")
+    return array

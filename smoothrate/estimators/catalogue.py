@@ -1,6 +1,7 @@
 """The built-in estimators: for each, its code, its options and what it is told."""
 
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,6 +20,7 @@ from smoothrate.estimators.options import Options
 from smoothrate.estimators.searched.options import SearchOptions
 from smoothrate.estimators.task import Estimator, Task
 from smoothrate.estimators.trained.options import TrainedOptions
+from smoothrate.estimators.units import InputScale, Standardised
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Entry:
     costly: bool = False  # `costly_repeats` applies to it
     prefers_cpu: bool = False  # one fit on each core beats one on a GPU, by count of operations
     needs: tuple[str, ...] = ()  # fields of the task that it cannot do without
+    inputs: InputScale | None = "standard"  # None if it minds the units of x and y itself
 
 
 _TOLD_NOISE = "σ"  # the loop's number of steps follows it
@@ -40,10 +43,11 @@ BUILT_IN = {
         "nothing",
         costly=True,
         prefers_cpu=True,
+        inputs=None,
     ),
     "transformer-stock": Entry("baselines.stock:stock", StockOptions, "nothing", costly=True),
     "splines": Entry(
-        "baselines.sorted_splines:splines", SplineOptions, "nothing", prefers_cpu=True
+        "baselines.sorted_splines:splines", SplineOptions, "nothing", prefers_cpu=True, inputs=None
     ),
     "transformer": Entry(
         "searched.ranking:transformer",
@@ -51,16 +55,26 @@ BUILT_IN = {
         "a†, σ, least a",
         prefers_cpu=True,
         needs=("a_dagger", "noise"),
+        inputs="interval",
     ),
-    "transformer-plain": Entry("baselines.rivals:PlainTransformer", PlainOptions, _TOLD_NOISE),
+    "transformer-plain": Entry(
+        "baselines.rivals:PlainTransformer", PlainOptions, _TOLD_NOISE, inputs="uniform"
+    ),
     "ridge": Entry(
-        "baselines.ridge:Ridge", RidgeOptions, "everything", prefers_cpu=True, needs=("basis",)
+        "baselines.ridge:Ridge",
+        RidgeOptions,
+        "everything",
+        prefers_cpu=True,
+        needs=("basis",),
+        inputs=None,
     ),
     "mlp": Entry("baselines.rivals:mlp", NetworkOptions, _TOLD_NOISE),
     "cnn": Entry("baselines.rivals:cnn", NetworkOptions, _TOLD_NOISE),
     "maxpool": Entry("baselines.rivals:maxpool", NetworkOptions, _TOLD_NOISE),
     "ssm": Entry("baselines.state_space:ssm", StateSpaceOptions, "nothing", costly=True),
-    "knn": Entry("baselines.neighbours:NearestNeighbours", NeighbourOptions, "nothing"),
+    "knn": Entry(
+        "baselines.neighbours:NearestNeighbours", NeighbourOptions, "nothing", inputs="uniform"
+    ),
 }
 
 
@@ -73,7 +87,9 @@ class BuiltIn:
 
     def __call__(self, task: Task) -> Estimator:
         entry = BUILT_IN[self.name]
-        return resolve_name(f"{__package__}.{entry.code}")(task, build(entry.options, self.changes))
+        code = resolve_name(f"{__package__}.{entry.code}")
+        make = partial(code, options=build(entry.options, self.changes))
+        return Standardised(task, make, entry.inputs, labels=entry.inputs is not None)
 
 
 def estimator(name: str, **options: Any) -> BuiltIn:

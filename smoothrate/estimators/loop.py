@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.options import LoopOptions, as_tuple, grown
@@ -32,7 +33,7 @@ class Checkpoint(TypedDict):
 class _Trial:
     """One training run, at its best checkpoint."""
 
-    model: nn.Module
+    state: dict[str, Any]
     loss: float
     history: list[Checkpoint]
     details: dict[str, float]
@@ -44,19 +45,34 @@ def _apply(module: nn.Module, x: Tensor) -> Tensor:
     return torch.cat([module.eval()(piece).reshape(len(piece), -1) for piece in pieces])
 
 
-def _like(module: nn.Module, array: Floats) -> Tensor:
-    return torch.as_tensor(array).to(next(module.parameters()))
+def like(module: nn.Module, array: Floats) -> Tensor:
+    """The array in the precision of the module's weights, and on their device."""
+    floats = (w for w in module.parameters() if w.is_floating_point() or w.is_complex())
+    weight = next(floats, torch.empty(0))
+    return torch.tensor(array, dtype=weight.dtype.to_real(), device=weight.device)
 
 
 def predict_in_pieces(module: nn.Module, x: Floats) -> Floats:
-    return _apply(module, _like(module, x)).double().cpu().numpy()
+    return _apply(module, like(module, x)).double().cpu().numpy()
 
 
-def _optimizer(model: nn.Module, options: LoopOptions, decay: float) -> torch.optim.Optimizer:
+def _optimizer(weights: list[Any], options: LoopOptions, decay: float) -> torch.optim.Optimizer:
     if options.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=decay)
+        return torch.optim.SGD(weights, momentum=0.9, weight_decay=decay)
     kind = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
-    return kind(model.parameters(), betas=(0.9, options.beta2), weight_decay=decay, fused=True)
+    fused = all(weight.is_floating_point() for weight in weights)
+    return kind(weights, betas=(0.9, options.beta2), weight_decay=decay, fused=fused)
+
+
+def _state(model: nn.Module) -> dict[str, Any]:
+    return copy.deepcopy(model.state_dict())
+
+
+def _exchange(these: list[Tensor], those: list[Tensor]) -> None:
+    for this, that in zip(these, those, strict=True):
+        kept = this.clone()
+        this.copy_(that)
+        that.copy_(kept)
 
 
 def _still_falling(errors: list[Tensor]) -> bool:
@@ -68,7 +84,10 @@ def _still_falling(errors: list[Tensor]) -> bool:
 
 
 class TrainedModule:
-    """`project`, if given, maps a module back into its class after each step."""
+    """`project`, if given, maps a module back into its class after each step.
+
+    Only the module's state is ever copied, since many a module cannot be.
+    """
 
     def __init__(
         self,
@@ -77,24 +96,21 @@ class TrainedModule:
         module: nn.Module,
         project: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        if not isinstance(module, nn.Module) or not list(module.parameters()):
-            raise InputError(f"got a {type(module).__name__}; build a torch module with parameters")
         self.task, self.options, self._project = task, options, project
         self.model = module.to(task.device)
         size = task.information if options.steps_follow_noise else task.n * task.outputs
         self.steps = options.steps or max(100, grown(options.base_steps, size, options.growth))
 
     def fit(self, x: Floats, y: Floats) -> None:
-        inputs, labels = _like(self.model, x), _like(self.model, y)
+        inputs, labels = like(self.model, x), like(self.model, y)
         choices = list(product(as_tuple(self.options.lr), as_tuple(self.options.weight_decay)))
         steps = (
             self.steps if len(choices) == 1 else math.ceil(self.steps * self.options.trial_fraction)
         )
-        best, failure = None, Diverged()
+        best, failure, start = None, Diverged(), _state(self.model)
         for lr, decay in choices:  # each from the same weights, on the same batches
-            model = self.model if len(choices) == 1 else copy.deepcopy(self.model)
             try:
-                trial = self._train(model, inputs, labels, lr, decay, steps)
+                trial = self._train(start, inputs, labels, lr, decay, steps)
             except Diverged as error:
                 failure = error
                 continue
@@ -104,23 +120,28 @@ class TrainedModule:
             raise failure
         if steps < self.steps:
             chosen = best.details["lr"], best.details["weight_decay"]
-            whole = self._train(self.model, inputs, labels, *chosen, self.steps)
+            whole = self._train(start, inputs, labels, *chosen, self.steps)
             best.details["cut_short"] = False  # more steps have now been tried
             best = min(whole, best, key=lambda trial: trial.loss)
-        self.model, self.history, self.details = best.model, best.history, best.details
+        self.model.eval().load_state_dict(best.state)
+        self.model.zero_grad()
+        self.history, self.details = best.history, best.details
 
     def predict(self, x: Floats) -> Floats:
         return predict_in_pieces(self.model, x)
 
     def _train(
-        self, model: nn.Module, x: Tensor, y: Tensor, lr: float, decay: float, steps: int
+        self, start: dict[str, Any], x: Tensor, y: Tensor, lr: float, decay: float, steps: int
     ) -> _Trial:
-        task, options = self.task, self.options
+        task, options, model = self.task, self.options, self.model
+        model.load_state_dict(start)
+        weights = [w for w in model.parameters() if w.requires_grad and not is_lazy(w)]
         held = max(1, len(x) // options.held_out)
         batch = min(len(x) - held, max(min(16, options.batch), options.batch // task.outputs))
-        rng, optimizer = np.random.default_rng(task.seed), _optimizer(model, options, decay)
-        average, best, best_loss, best_step = copy.deepcopy(model), model, math.inf, 0
-        means, current = ([p.detach() for p in m.parameters()] for m in (average, model))
+        rng, optimizer = np.random.default_rng(task.seed), _optimizer(weights, options, decay)
+        best, best_loss, best_step = start, math.inf, 0
+        current = [weight.detach() for weight in weights]
+        means = [weight.clone() for weight in current]
         history, errors = list[Checkpoint](), list[Tensor]()
         for stage in np.array_split(np.arange(1, steps + 1), min(steps, options.checkpoints)):
             drawn = rng.integers(held, len(x), (len(stage), batch))
@@ -130,21 +151,24 @@ class TrainedModule:
                 optimizer.param_groups[0]["lr"] = lr * schedule
                 optimizer.zero_grad()
                 _squared_loss(model(x[rows]), y[rows]).backward()
+                for weight in weights:
+                    if weight.grad is not None and weight.grad.is_sparse:
+                        weight.grad = weight.grad.to_dense()
                 optimizer.step()
                 if self._project:
                     self._project(model)
                 torch._foreach_lerp_(means, current, min(1, 1 / (options.averaged_fraction * step)))
-            for kept, buffer in zip(average.buffers(), model.buffers(), strict=True):
-                kept.copy_(buffer)
+            _exchange(current, means)
             if self._project:
-                self._project(average)
-            squares = (_apply(average, x[:held]) - y[:held]).square()
+                self._project(model)
+            squares = (_apply(model, x[:held]) - y[:held]).square()
             if not math.isfinite(loss := squares.mean().item()):
                 raise Diverged(f"the validation loss was not finite after step {step}")
             errors.append(squares.mean(1))
             history.append({"step": step, "validation_loss": loss})
             if loss < best_loss:
-                best, best_loss, best_step = copy.deepcopy(average), loss, step
+                best, best_loss, best_step = _state(model), loss, step
+            _exchange(current, means)
         details = {"lr": lr, "weight_decay": decay, "steps": steps}
         details["best_is_last"] = best_step == steps
         details["cut_short"] = best_step > 0.8 * steps and _still_falling(errors)
@@ -152,6 +176,6 @@ class TrainedModule:
 
 
 def _squared_loss(out: Tensor, y: Tensor) -> Tensor:
-    if out.shape[0] != len(y) or out.numel() != y.numel():
+    if out.shape[:1] not in ((), y.shape[:1]) or out.numel() != y.numel():
         raise InputError(f"the module returned {tuple(out.shape)}; return {tuple(y.shape)}")
     return (out.reshape(y.shape) - y).square().mean()

@@ -1,12 +1,13 @@
 """What an estimator is told, and what it must offer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.checks import InputError, check_integer, check_real
+from smoothrate.functions.problem import Columns
 from smoothrate.functions.spaces import Floats
 from smoothrate.functions.targets import Target
 
@@ -33,6 +34,8 @@ class Task:
         piecewise: Whether the tokens that matter move with the input.
         reach: If so, how far a token's importance looks. `radius` includes it.
         max_weight, max_nonzeros: The paper's B and S, if the transformers must keep to them.
+        columns: Of a data set that was a pandas table, the `names` of its channels. A column that
+            holds no numbers comes as places among its `levels`, and a missing value as NaN.
     """
 
     n: int
@@ -50,11 +53,32 @@ class Task:
     reach: int = 0
     max_weight: float | None = None
     max_nonzeros: int | None = None
+    columns: Columns | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, least in (("n", 1), ("radius", 0), ("channels", 1), ("outputs", 1)):
+            check_integer(name, getattr(self, name), least, 2**40)
+        check_integer("reach", self.reach, 0, self.radius)
+        for name in ("noise", "a_dagger", "roughest"):
+            if (value := getattr(self, name)) is not None:
+                check_real(name, value, 0)
+        if self.basis is not None:
+            space = self.basis.space
+            if (space.radius, space.channels) != (self.radius, self.channels):
+                raise InputError(
+                    f"basis has radius {space.radius} and {space.channels} channel(s); "
+                    "give the task the same"
+                )
 
     @property
     def information(self) -> float:
         """Observations over σ², or the observations alone if σ is unknown or zero."""
         return self.n * self.outputs / (self.noise or 1) ** 2
+
+    def one_output(self, radius: int, channels: int) -> "Task":
+        """The task of fitting each output apart, to tokens that were picked from its window."""
+        n = self.n * self.outputs
+        return replace(self, n=n, outputs=1, radius=radius, channels=channels, reach=0, basis=None)
 
     @property
     def ranked_window(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from smoothrate._runkit.arrays import finite_array
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate.estimators.task import Diverged, Estimator, Factory, Task
 from smoothrate.experiments.plan import Plan
@@ -38,7 +39,7 @@ class Fitted:
 
     @property
     def model(self) -> Any:
-        """The torch module, if the estimator has one."""
+        """The torch module, if the estimator has one. It takes `x` as it is."""
         return getattr(self.estimator, "model", None)
 
     @property
@@ -47,10 +48,10 @@ class Fitted:
         return getattr(self.estimator, "history", [])
 
     def predict(self, x: Floats) -> Floats:
-        return np.asarray(self.estimator.predict(np.asarray(x, dtype=np.float64)))
+        return np.asarray(self.estimator.predict(finite_array("x", x, may_be_missing=True)))
 
     def __repr__(self) -> str:
-        return f"Fitted({type(self.estimator).__name__}, n={self.task.n}, risk={self.risk:.4g})"
+        return f"Fitted(n={self.task.n}, risk={self.risk:.4g})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,7 @@ class Fit:
             a_dagger=problem.a_dagger,
             max_weight=settings.max_weight,
             max_nonzeros=settings.max_nonzeros,
+            columns=getattr(sampler, "columns", None),
         )
         if not isinstance(sampler, TargetSampler):
             return task

@@ -35,6 +35,9 @@ def risk_floor(
 ) -> float:
     """The least average risk that any estimator can have: Σ λ_k·v/(λ_k + v), v = σ²/observations.
 
+    It assumes targets of expected variance 1, as a sweep draws them. `sample_target` scales its
+    draw to norm 1 instead, so for such a target call `target.risk_floor(observations, noise)`.
+
     Arguments:
         a_dagger: The space's effective smoothness a†.
         observations: Sequences times the outputs of each.

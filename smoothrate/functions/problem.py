@@ -4,12 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from smoothrate._runkit.arrays import real_array
+from smoothrate._runkit.arrays import finite_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
 from smoothrate.functions.spaces import MAX_CHANNELS, MAX_RADIUS, Floats
 
@@ -86,15 +86,8 @@ class UsersProblem(RateProblem):
         ]
 
 
-def _numbers(name: str, values: object) -> Floats:
-    array = real_array(name, values)
-    if not np.isfinite(array).all():
-        raise InputError(f"{name} holds NaN or infinity; give finite numbers")
-    return array
-
-
 def _shaped(name: str, values: object, shape: tuple[int, ...]) -> Floats:
-    if (array := _numbers(name, values)).shape != shape:
+    if (array := finite_array(name, values)).shape != shape:
         raise InputError(f"{name} has shape {array.shape}; return {shape}")
     return array
 
@@ -128,6 +121,54 @@ class _DataSet:
 
     def test_sample(self, n: int, outputs: int, seed: int) -> Sample:
         return self.held_out[0].copy(), self.held_out[1].copy()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns of a pandas table whose rows are held as numbers.
+
+    A value that is no number is held as its place among its column's `levels`.
+    """
+
+    names: tuple[Any, ...]
+    dtypes: tuple[Any, ...]
+    levels: tuple[Any, ...]  # None for a column of numbers
+
+    @classmethod
+    def of(cls, frame: Any) -> tuple["Columns", Floats]:
+        import pandas
+
+        frame, rows, levels = frame.infer_objects(), np.empty(frame.shape), list[Any]()
+        for place, (name, column) in enumerate(frame.items()):
+            if column.dtype.kind in "biufc":
+                numbers, found = column.where(column.notna()), None
+                rows[:, place] = finite_array(f"the column {name!r}", numbers, may_be_missing=True)
+            else:
+                codes, found = pandas.factorize(column)
+                rows[:, place] = np.where(codes < 0, np.nan, codes)
+            levels.append(found)
+        return cls(tuple(frame.columns), tuple(frame.dtypes), tuple(levels)), rows
+
+    @property
+    def not_numeric(self) -> list[Any]:
+        pairs = zip(self.names, self.levels, strict=True)
+        return [name for name, levels in pairs if levels is not None]
+
+    def frame(self, rows: Floats, *, typed: bool) -> Any:
+        """These rows as a table again. Unless it is `typed`, every column holds floats."""
+        import pandas
+
+        columns = [pandas.Series(values) for values in rows.T]
+        for place, levels in enumerate(self.levels if typed else ()):
+            if levels is not None:
+                columns[place] = pandas.Series(levels).reindex(rows[:, place])
+            columns[place] = columns[place].reset_index(drop=True).astype(self.dtypes[place])
+        return pandas.concat(columns, axis=1).set_axis(list(self.names), axis=1)
+
+
+@dataclass(frozen=True)
+class _Table(_DataSet):
+    columns: Columns
 
 
 @dataclass(frozen=True)
@@ -182,12 +223,16 @@ class Problem(UsersProblem):
 
         Arguments:
             x: (n, length, channels), or a table (n, features), whose row is then a single token.
+                Missing values, and a pandas table's names and text, reach `from_sklearn`.
             y: (n,) or (n, outputs), where length − outputs is even: twice the radius.
             test_fraction: The fraction of the rows to hold out.
             exponent: The convergence rate that your theory gives, if any.
             seed: Seed of the choice of held-out rows.
         """
-        x, y = _numbers("x", x), _numbers("y", y)
+        columns = None
+        if hasattr(x, "columns") and hasattr(x, "iloc"):
+            columns, x = Columns.of(x)
+        x, y = finite_array("x", x, may_be_missing=True), finite_array("y", y)
         check_real("test_fraction", test_fraction, 0, 0.9, strict=True)
         check_seed("seed", seed)
         tokens, labels = x[:, None] if x.ndim == 2 else x, y[:, None] if y.ndim == 1 else y
@@ -209,5 +254,6 @@ class Problem(UsersProblem):
         problem = cls.__new__(cls)
         UsersProblem.__init__(problem, facts)
         problem.code = ()  # type: ignore[assignment]
-        problem.sampler = _DataSet((tokens[pool], labels[pool]), (tokens[test], labels[test]))
+        parts = (tokens[pool], labels[pool]), (tokens[test], labels[test])
+        problem.sampler = _Table(*parts, columns) if columns else _DataSet(*parts)
         return problem

@@ -90,11 +90,7 @@ class Space(ABC):
         return {"space": self.kind, "a": self.a}
 
     def checked_inputs(self, x: ArrayLike) -> Floats:
-        try:
-            x = np.ascontiguousarray(x, dtype=np.float64)
-        except (TypeError, ValueError, OverflowError):
-            raise InputError("x is not a rectangular array of numbers; give one") from None
-        window = 2 * self.radius + 1
+        x, window = np.ascontiguousarray(real_array("x", x)), 2 * self.radius + 1
         if x.ndim != 3 or x.shape[1] < window or x.shape[2] != self.channels:
             raise InputError(f"x has shape {x.shape}; give (n, length ≥ {window}, {self.channels})")
         if not math.isfinite(x.sum()):

@@ -17,14 +17,18 @@ from smoothrate.functions.spaces import SPACES, Floats, Space
 from smoothrate.functions.targets import Target
 
 
+def _check_importance(stored: Mapping[str, Any], own: Any) -> None:
+    is_own = "importance" in stored and stored["importance"].tolist() == "own"
+    if is_own and not callable(own):
+        raise InputError("the target uses your own importance function; pass it as importance=")
+    if not is_own and own is not None:
+        raise InputError("the file holds the whole target; drop importance=")
+
+
 def _space(stored: Mapping[str, Any], own: Any) -> Space:
     kind = stored["space"].item()
     ranked = SPACES[kind.removeprefix("piecewise ")](stored["a"])
     name = stored["importance"].item() if kind.startswith("piecewise ") else None
-    if name == "own" and not callable(own):
-        raise InputError("the target uses your own importance function; pass it as importance=")
-    if name != "own" and own is not None:
-        raise InputError("the file holds the whole target; drop importance=")
     if name is None:
         return ranked
     law = {"gap": stored["gap"].item(), "beta": stored["beta"].item()}
@@ -43,9 +47,9 @@ def _space(stored: Mapping[str, Any], own: Any) -> Space:
 def _target(stored: Mapping[str, Any], own: Any) -> Target:
     truncation, p, theta = (stored[name].item() for name in ("truncation", "p", "theta"))
     target = Target(_space(stored, own), truncation, stored["coefficients"], p, theta)
-    whole = target.coefficients.shape == (len(target.terms),)
-    if not (whole and np.array_equal(stored["frequencies"], target.terms)):
-        raise KeyError("frequencies")
+    for name, expected in (("frequencies", target.terms), ("active", target.blocks.active)):
+        if not np.array_equal(stored[name], expected):
+            raise KeyError(name)
     return target
 
 
@@ -65,7 +69,14 @@ def load_target(
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             check_format(path, stored["format"].item())
-            return _target(stored, importance)
+            _check_importance(stored, importance)
+            try:
+                return _target(stored, importance)
+            except InputError as error:
+                fault = str(error).partition(";")[0]
+                raise DamagedFile(
+                    f"{path} is damaged ({fault}); give a file from target.save"
+                ) from None
     except InputError:
         raise
     except (

@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from smoothrate._runkit.arrays import finite_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
 from smoothrate._runkit.folder import as_path, check_writable
 from smoothrate._runkit.storage import FORMAT, write_atomic
-from smoothrate.functions.floor import term_variances
+from smoothrate.functions.floor import risk_floor, term_variances
 from smoothrate.functions.fourier import FourierBasis
 from smoothrate.functions.spaces import Floats, Space, check_space, kept_blocks, ordered_terms
 
@@ -44,10 +45,17 @@ class Target:
         for name, value, low in (("p", p, 2), ("theta", theta, 1)):
             if value != math.inf:
                 check_real(name, value, low)
+        check_space(space)
         self.space, self.truncation, self.p, self.theta = space, truncation, p, theta
         self.blocks = kept_blocks(space, truncation)
         self.terms, self.block_of = ordered_terms(space, self.blocks)
-        self.coefficients = np.array(coefficients, np.float64)
+        self.coefficients = self._checked(coefficients)
+
+    def _checked(self, coefficients: ArrayLike) -> Floats:
+        array, count = finite_array("coefficients", coefficients), len(self.terms)
+        if array.shape != (count,):
+            raise InputError(f"coefficients has shape {array.shape}; give {count}, one a term")
+        return array.copy()
 
     @property
     def frequencies(self) -> NDArray[np.int32]:
@@ -72,6 +80,20 @@ class Target:
         else:
             blocks = np.array([self._block_norm(block) for block in every])
         return _power_sum(2**self.blocks.gamma * blocks, self.theta)
+
+    def risk_floor(self, observations: float, noise: float) -> float:
+        """The least average risk that any estimator can have on targets drawn as this one was.
+
+        It is `risk_floor` over this target's terms, at the scale that its coefficients have.
+
+        Arguments:
+            observations: Sequences times the outputs of each.
+            noise: The standard deviation σ of the noise.
+        """
+        check_real("noise", noise, 0, strict=True)
+        a_dagger, terms = self.space.a_dagger, len(self.terms)
+        scale = math.sqrt(np.mean(self.coefficients**2 / term_variances(a_dagger, terms)))
+        return scale**2 * risk_floor(a_dagger, observations, noise / (scale or 1.0), terms)
 
     def _block_norm(self, block: int) -> float:
         """On a grid that is exact for even p ≤ 16, or on Sobol points where it is too large."""
@@ -118,7 +140,7 @@ class Target:
     def with_coefficients(self, coefficients: Floats) -> Self:
         """The same terms, with other coefficients."""
         other = copy.copy(self)
-        other.coefficients = np.array(coefficients, np.float64)
+        other.coefficients = self._checked(coefficients)
         return other
 
     def to_arrays(self) -> dict[str, Any]:
@@ -181,6 +203,7 @@ def sample_target(
     """A random target of norm 1 with the blocks γ(s) < `truncation`, as rough as the space allows.
 
     With one seed, a lower truncation gives the first terms of a higher one, up to a factor.
+    The floor at this scale is `target.risk_floor(observations, noise)`.
 
     Arguments:
         space: A `Mixed`, `Anisotropic` or `Piecewise` space.

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.jit import kernel
 from smoothrate._runkit.simd import Lanes, lanes, load, store, total, zeros
 from smoothrate._runkit.threads import over_ranges
@@ -30,6 +31,14 @@ def plain_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def windowed_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    *batch, count, size = queries.shape
+    if not (
+        keys.shape[:-1] == values.shape[:-1] == (*batch, keys.shape[-2])
+        and (keys.shape[-1], keys.dtype, values.dtype) == (size, queries.dtype, queries.dtype)
+        and 1 <= count <= keys.shape[-2]
+    ):
+        shapes = ", ".join(str(tuple(part.shape)) for part in (queries, keys, values))
+        raise InputError(f"attention cannot take shapes {shapes}; give x a whole window of tokens")
     fused = queries.is_cpu and queries.dtype in (torch.float32, torch.float64)
     # A kernel is compiled for each size, and gains nothing on a single query.
     if not fused or queries.shape[-2] == 1 or max(keys.shape[-1], values.shape[-1]) > _MAX_LANES:

@@ -1,4 +1,4 @@
-"""Networks trained end to end by `loop.py`."""
+"""Networks trained end to end by `loop.py`. All but the last are given standardised inputs."""
 
 import math
 from typing import Any
@@ -13,10 +13,6 @@ from smoothrate.functions.spaces import Floats
 from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer, relu_network
 
 
-def standardised(x: Tensor) -> Tensor:
-    return (x - 0.5) * math.sqrt(12)
-
-
 class WindowMLP(nn.Module):
     """A dense ReLU network on each output's whole window."""
 
@@ -26,7 +22,7 @@ class WindowMLP(nn.Module):
         self.layers = relu_network([self.window * task.channels, width, width, width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(standardised(x).unfold(1, self.window, 1).flatten(2))[..., 0]
+        return self.layers(x.unfold(1, self.window, 1).flatten(2))[..., 0]
 
 
 class DilatedCNN(nn.Module):
@@ -45,7 +41,6 @@ class DilatedCNN(nn.Module):
         self.head = relu_network([sizes[-1], width, width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        x = standardised(x)
         for d, taps in zip(self.dilations, self.taps, strict=True):
             x = taps(torch.cat([x[:, : -2 * d], x[:, d:-d], x[:, 2 * d :]], dim=2)).relu()
         return self.head(x)[..., 0]
@@ -64,7 +59,7 @@ class MaxPool(nn.Module):
         self.head = relu_network([width, width, width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.tokens(standardised(x).unfold(1, self.span, 1).flatten(2))
+        features = self.tokens(x.unfold(1, self.span, 1).flatten(2))
         pooled = nn.functional.max_pool2d(features.mT[..., None], (self.window, 1), stride=1)
         return self.head(pooled[..., 0].mT)[..., 0]
 

@@ -3,8 +3,6 @@
 It has no attention. If it does as well as a transformer, then the target did not need any.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from smoothrate.estimators.baselines.options import SplineOptions
@@ -16,8 +14,7 @@ from smoothrate.functions.spaces import Floats
 class SortedSplines:
     def __init__(self, task: Task, options: SplineOptions) -> None:
         self._task, self._ranks = task, min(options.ranks, task.ranked_window)
-        flat = replace(task, n=task.n * task.outputs, outputs=1, radius=0)
-        self._splines = Splines(replace(flat, channels=self._ranks * task.channels), options)
+        self._splines = Splines(task.one_output(0, self._ranks * task.channels), options)
 
     def _ranked_tokens(self, x: Floats) -> Floats:
         """(n · outputs, 2V+1, channels)."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from smoothrate.estimators.baselines.options import StateSpaceOptions
-from smoothrate.estimators.baselines.rivals import standardised
 from smoothrate.estimators.loop import TrainedModule
 from smoothrate.estimators.task import Task
 from smoothrate.networks.transformer import relu_network
@@ -70,7 +69,7 @@ class StateSpaceModel(nn.Module):
         self.head = relu_network([width, 2 * width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        windows = standardised(x).unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        windows = x.unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
         stream = _on_tokens(self.tokens, windows.permute(1, 2, 0))
         for block in self.blocks[:-1]:
             stream = block(stream, slice(None))

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.baselines.options import StockOptions
-from smoothrate.estimators.baselines.rivals import standardised
 from smoothrate.estimators.baselines.short_attention import attend
 from smoothrate.estimators.loop import TrainedModule
 from smoothrate.estimators.task import Task
@@ -64,7 +63,7 @@ class StockTransformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        windows = standardised(x).unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        windows = x.unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
         stream = self.embedding(windows.permute(2, 0, 1).contiguous())
         for block in self.blocks[:-1]:
             stream = block(stream, slice(None))

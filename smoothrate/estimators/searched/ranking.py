@@ -8,7 +8,6 @@ The heads are sharp enough to sort, so `predict` sorts; the tests hold it to the
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,7 +35,7 @@ class RankedTransformer:
     def __init__(self, task: Task, options: SearchOptions) -> None:
         self.task, self.options, self._window = task, options, task.ranked_window
         self._ranks = min(options.ranks, self._window)
-        flat = replace(task, n=task.n * task.outputs, outputs=1, radius=self._ranks // 2)
+        flat = task.one_output(self._ranks // 2, task.channels)
         self._search = SearchedTransformer(flat, options)
 
     def _best_tokens(self, x: Floats) -> Floats:

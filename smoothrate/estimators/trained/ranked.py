@@ -68,7 +68,7 @@ class TrainedRankedTransformer:
             ranking = learn_ranking(task, self.options, inputs, labels)
             with torch.no_grad():
                 fetched = torch.cat([ranking.fetch(part) for part in inputs.split(_ROWS_AT_ONCE)])
-        flat = replace(task, n=y.size, outputs=1, radius=0, channels=fetched.shape[1])
+        flat = replace(task, n=len(x)).one_output(0, fetched.shape[1])
         last = TrainedTransformer(replace(flat, max_weight=None, max_nonzeros=None), self.options)
         last.fit(fetched[:, None].double().cpu().numpy(), y)
         parts = ranking, cast(OffsetTransformer, last.model)
