@@ -138,6 +138,12 @@ def any_finished(folder: Path, estimator: str) -> Record | None:
     return None
 
 
+@cache
+def _report_damage(path: Path, modified: int) -> None:
+    """Once, though a run reads its records several times."""
+    _log.warning("the record %s is damaged; its fit counts as not done", path)
+
+
 def read_fits(folder: Path, plan: Plan, estimator: str, place: Path) -> dict[Key, Record]:
     """The whole records in `place`. One made under other settings than the plan's is refused."""
     records, stamp_for = {}, cache(partial(settings_stamp, plan))
@@ -149,7 +155,7 @@ def read_fits(folder: Path, plan: Plan, estimator: str, place: Path) -> dict[Key
         except DamagedFile:
             content = {}
         if not _is_whole(content, key):
-            _log.warning("the record %s is damaged; its fit counts as not done", path)
+            _report_damage(path, path.stat().st_mtime_ns)
             continue
         records[key] = record = cast(Record, content)
         check_stamp(folder, record.get("settings"), stamp_for(key.n, built_in_of(record)))
