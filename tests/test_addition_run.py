@@ -62,7 +62,11 @@ def assert_same(found, expected):
     )
     for mine, theirs in zip(found.history, expected.history, strict=True):
         # Under `quick_ending` the test cells have other sizes, and so other weights.
-        assert mine | {"test": mine["test"]["cells"]} == theirs | {"test": theirs["test"]["cells"]}
+        mine, theirs = (
+            row | {split: row[split]["cells"] for split in ("test", "unmirrored")}
+            for row in (mine, theirs)
+        )
+        assert mine == theirs
     assert found.result["helix"] == expected.result["helix"]
 
 

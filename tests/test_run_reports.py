@@ -18,7 +18,7 @@ from smoothrate._runkit.storage import write_json
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
-TINY = {"width": 12, "layers": 1, "steps": 2, "batch": 8}
+TINY = {"width": 12, "layers": 1, "steps": 2, "batch": 8, "recipe": "modular-fast"}
 
 
 def test_grokking_is_judged_where_the_mirror_was_not_trained(tmp_path):

@@ -40,7 +40,8 @@ def among(problems: Problems, known: Problems) -> Marks:
     span = max(int(problems.max()), int(known.max())) - low + 1
     if max(span ** problems.shape[1], abs(low)) < 2**62:  # a row fits in one integer
         places = span ** np.arange(problems.shape[1])
-        return np.isin(*((rows.astype(np.int64) - low) @ places for rows in (problems, known)))
+        asked, held = ((rows.astype(np.int64) - low) @ places for rows in (problems, known))
+        return np.isin(asked, held)
     listed = set(map(tuple, known.tolist()))
     return np.array([tuple(row) in listed for row in problems.tolist()])
 
