@@ -260,7 +260,7 @@ def _definition(function: FunctionType) -> ast.AST | None:
     found: ast.AST | None = None
     for node in ast.walk(_parsed(source)):  # outer ones first
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+            if code.co_firstlineno in (node.lineno, *(part.lineno for part in node.decorator_list)):
                 return node
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":  # a line may have many
             body = node.body

@@ -44,23 +44,11 @@ from smoothrate.functions.targets import Target
 _log = logging.getLogger(__name__)
 PATIENCE = 120.0  # seconds after which a fit that has not ended is named
 _LOST = object()  # the code of a user's estimator that was not given again
-_BOUNDED = ("transformer-trained", "transformer", "transformer-plain")
 
 
-def check_obeyed(sweeps: Collection["Sweep"], settings: Values, refit: Collection[str]) -> None:
-    """Refuse a request that none of the sweeps' estimators would act on."""
-    sources = [pair for sweep in sweeps for pair in sweep.sources.items()]
-    names = dict.fromkeys(name for name, _ in sources)
-    if unknown := [name for name in refit if name not in names]:
-        raise InputError(f"cannot refit {unknown[0]!r}; choose from {', '.join(names)}")
-    held = {name for sweep in sweeps for name in sweep.plan.settings.estimators}
-    costly = [name for name, entry in BUILT_IN.items() if entry.costly]
-    if settings.get("costly_repeats") is not None and held.isdisjoint(costly):
-        raise InputError(f"costly_repeats applies to {', '.join(costly)}; drop it, or list one")
-    is_bounded = any(not s.built_in or s.built_in.name in _BOUNDED for _, s in sources)
-    for bound in ("max_weight", "max_nonzeros"):
-        if settings.get(bound) is not None and not is_bounded and held.isdisjoint(_BOUNDED):
-            raise InputError(f"{bound} applies to {', '.join(_BOUNDED)}; drop it, or list one")
+def check_refit(refit: Collection[str], estimators: Collection[str]) -> None:
+    if unknown := [name for name in refit if name not in estimators]:
+        raise InputError(f"cannot refit {unknown[0]!r}; choose from {', '.join(estimators)}")
 
 
 def _check_needs(name: str, source: Source, plan: Plan) -> None:

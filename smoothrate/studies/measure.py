@@ -15,7 +15,7 @@ from smoothrate._runkit.settings import documented
 from smoothrate.estimators.task import Factory
 from smoothrate.experiments.results import read_sweep
 from smoothrate.experiments.settings import SPACE_SETTINGS, Settings
-from smoothrate.experiments.sweep import PATIENCE, Sweep, check_obeyed
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
 from smoothrate.functions.piecewise import Piecewise
 from smoothrate.functions.problem import Problem
 from smoothrate.functions.spaces import Anisotropic, Mixed, Space
@@ -109,7 +109,7 @@ def measure_rate(
     with ExitStack() as stack:
         place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
         sweep = Sweep(Path(place), values, resources, space, factories, refit)
-        check_obeyed([sweep], settings, refit)
+        check_refit(refit, sweep.sources)
         with completed([sweep], resources, "fits", shown=progress, patience=PATIENCE):
             result = Result(*read_sweep(sweep.folder), sweep)
             if out is not None:

@@ -10,19 +10,21 @@ from smoothrate._runkit.folder import CONFIG, read_config, stored_config
 from smoothrate._runkit.jobs import Resources
 from smoothrate._runkit.probing import Prober, probing
 from smoothrate._runkit.resumable import Job, JobFolder, completed
+from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments import approximation
 from smoothrate.experiments.constants import Values
 from smoothrate.experiments.cost import forecast
 from smoothrate.experiments.plan import resolve
 from smoothrate.experiments.results import Curves, read_sweep
-from smoothrate.experiments.settings import KIND
-from smoothrate.experiments.sweep import PATIENCE, Sweep, check_obeyed
+from smoothrate.experiments.settings import KIND, Settings
+from smoothrate.experiments.sweep import PATIENCE, Sweep, check_refit
 from smoothrate.reports import approximation as approximation_report
 from smoothrate.reports.comparison import write_comparison
 from smoothrate.reports.sweep import summary, write_report
 from smoothrate.studies.presets import PRESETS, stored_parts
 
 _REPORT_SECONDS = 2.5  # of each folder
+_BOUNDED = ("transformer-trained", "transformer", "transformer-plain")  # by B and S
 _KEPT_BY_A_PART = ("rule", "options", "estimators", "costly_repeats")
 
 
@@ -154,6 +156,22 @@ def _overridden(values: Values, flags: Values) -> Values:
     return merged
 
 
+def _check_obeyed(flags: Values, sweeps: list[Settings]) -> None:
+    """Refuse a flag that nothing in these sweeps would act on."""
+    names = {name for settings in sweeps for name in settings.estimators}
+    obeying = {"costly_repeats": tuple(name for name, entry in BUILT_IN.items() if entry.costly)}
+    if names <= BUILT_IN.keys():  # a user's own estimator finds the bounds in its task
+        obeying |= {"max_weight": _BOUNDED, "max_nonzeros": _BOUNDED}
+    for flag, estimators in obeying.items():
+        if flag in flags and names.isdisjoint(estimators):
+            raise InputError(
+                f"--{flag.replace('_', '-')} applies to {', '.join(estimators)}; drop it"
+            )
+    for flag in ("importance", "gap", "beta"):
+        if flag in flags and not any(settings.piecewise for settings in sweeps):
+            raise InputError(f"--{flag} belongs to piecewise targets; add --piecewise")
+
+
 def open_study(
     folder: Path,
     preset: str | None,
@@ -177,8 +195,6 @@ def open_study(
         name: Sweep(folder / name, _overridden(values, flags), resources, refit=refit)
         for name, values in parts.items()
     }
-    check_obeyed(sweeps.values(), flags, refit)
-    of_ranks = [name for name in ("importance", "gap", "beta") if name in flags]
-    if of_ranks and not all(sweep.plan.settings.piecewise for sweep in sweeps.values()):
-        raise InputError(f"--{of_ranks[0]} belongs to piecewise targets; add --piecewise")
+    check_refit(refit, {name: None for sweep in sweeps.values() for name in sweep.sources})
+    _check_obeyed(flags, [sweep.plan.settings for sweep in sweeps.values()])
     return _SweepStudy(folder, preset, sweeps)
