@@ -135,8 +135,8 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
         return matrix, None, flags.periods
     from grokadd.readers.matrix_file import read_matrix
 
-    matrix = read_matrix(path, flags.tensor, flags.numbers, flags.encoding, flags.numbers_in)
-    return matrix, None, flags.periods
+    rows = read_matrix(path, flags.tensor, flags.numbers, flags.encoding, flags.numbers_in)
+    return rows, None, flags.periods
 
 
 def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, Any]:

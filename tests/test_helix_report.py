@@ -55,7 +55,7 @@ def test_a_run_stored_without_a_verdict_gets_one_with_its_curves_and_collapses(
     run = ga.load_run(shutil.copytree(FIXTURES / "format-1/addition", tmp_path / "run"))
     stored, figures = (run.folder / "result.json").read_bytes(), {}
     assert "periodicity" not in run.result["helix"]
-    for row, correct in zip(run.history, (0, 0, 10, 0), strict=True):
+    for row, correct in zip(run.history, (0, 10, 10, 0), strict=True):
         row["test"]["cells"]["1d+1d"]["correct"] = correct
     monkeypatch.setattr(run_report, "save_figure", lambda f, stem: figures.update({stem.name: f}))
     run_report.write_report(run)

@@ -161,6 +161,16 @@ def test_a_transposed_matrix_is_refused_until_its_layout_is_given(name, width, t
     assert read_matrix(path, None, None, numbers_in="rows").shape == stored.shape
 
 
+@pytest.mark.parametrize("labels", [["d0", "d1", "d2"], "xyz", "012"])
+def test_a_transposed_table_may_label_its_dimensions(labels, tmp_path):
+    rows = "\n".join(",".join(map(str, row)) for row in helix(3).T)
+    header = ",".join(["dimension", *map(str, range(60))])
+    (path := tmp_path / "m.csv").write_text(f"{header}\n{prefixed(labels, rows)}")
+    with pytest.raises(ValueError, match=r"transposed"):
+        read_matrix(path, None, None)
+    np.testing.assert_array_equal(read_matrix(path, None, None, numbers_in="columns"), helix(3))
+
+
 def test_only_a_transposed_array_gets_a_warning(caplog):
     shared = np.sin(np.arange(24))  # as a position's code is, in a residual stream
     for matrix in (helix(24), np.random.default_rng(3).normal(0, 0.1, (60, 24)) + shared):

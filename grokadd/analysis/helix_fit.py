@@ -179,7 +179,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     if len(rows) < 2 * len(periods) + 3:
         raise InputError(
             f"{len(rows)} rows are too few for {len(periods)} period(s); "
-            f"give at least {2 * len(periods) + 3}"
+            f"give at least {2 * len(periods) + 3}, with a row for each number"
         )
     basis = helix_basis(len(rows), periods)
     span = orthonormal_span(basis - basis.mean(axis=0))

@@ -73,7 +73,7 @@ def _power(span: Floats, rows: Floats) -> float:
 
 
 def _is_among(frequencies: Floats, others: Floats, count: int) -> NDArray[np.bool_]:
-    return (np.abs(frequencies[:, None] - others) * count < RESOLUTION).any(axis=1)
+    return np.abs(frequencies[:, None] - others).min(axis=1) * count < RESOLUTION
 
 
 def _higher_harmonics(period: float, asked: Floats, count: int) -> tuple[Floats, NDArray[np.bool_]]:
@@ -127,10 +127,9 @@ def _test_order(
     # Differences measure the noise at the higher harmonics, and not slow drift.
     jumps = np.diff(without(everything, rows), axis=0)
     free = 2 * (count - 1) - (np.diff(everything, axis=0) ** 2).sum()
+    scatter = _ratio(float(np.vdot(jumps, jumps)), free)
     net_circle = max(on_circle - 2 * noise, 0.0)
-    net_rivals = max(
-        _power(rivals, rows) - rivals.shape[1] * _ratio(np.vdot(jumps, jumps), free), 0
-    )
+    net_rivals = max(_power(rivals, rows) - rivals.shape[1] * scatter, 0.0)
     repeating = _power(everything[:, known.shape[1] :], rows)
     return _Order(
         first_harmonic=_ratio(_power(with_first[:, known.shape[1] :], rows), repeating),

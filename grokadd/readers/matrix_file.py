@@ -54,7 +54,7 @@ def _from_safetensors(path: Path, asked: str | None, count: int | None) -> NDArr
 
 
 def _read_rows(
-    path: Path, tensor: str | None, count: int | None, encoding: str | None
+    path: Path, tensor: str | None, count: int | None, encoding: str | None, by_number: bool
 ) -> NDArray[np.generic]:
     if not path.is_file():
         raise InputError(f"there is no file or run folder {path}; check the path")
@@ -74,7 +74,7 @@ def _read_rows(
         return _from_npy(path, count)
     table = read_table(path, ROW_NAMES, encoding)
     with blaming(path, table.notes):
-        matrix = table_matrix(table, count)
+        matrix = table_matrix(table, count, by_number)
     for note in table.notes:
         _log.warning("note: %s", note)
     return matrix
@@ -93,9 +93,9 @@ def read_matrix(
     it the numbers are the rows, and a matrix that looks otherwise is refused.
     """
     if numbers_in == "columns":
-        matrix = _read_rows(path, tensor, None, encoding)
+        matrix = _read_rows(path, tensor, None, encoding, by_number=False)
         return matrix.T[:count] if matrix.ndim else matrix
-    matrix = _read_rows(path, tensor, count, encoding)
+    matrix = _read_rows(path, tensor, count, encoding, by_number=True)
     if numbers_in is None and looks_transposed(matrix):
         raise InputError(
             f"{path}: {TRANSPOSED}; save it with a row for each number, or give grokadd.helix "

@@ -18,10 +18,11 @@ ROW_NAMES = ("number", "numbers", "num", "n", "integer", "token", "word", "label
 def _without_top_row(table: Table) -> Table:
     """Two first rows look like data: pandas's header 0, 1, 2, …, and word2vec's count line."""
     (_, first), *rest = table.rows.items()
-    numbered = [cell for cell in first if words(cell) not in ("", *ROW_NAMES)]
     is_count_line = len(first) > 2 and first[1] == str(len(first) - 1) and not any(first[2:])
     # Under a line of names, which may be a title, 0, 1, 2 is a header only among fractions.
     has_fractions = any(re.search("[.,]", cell) for _, row in rest[:3] for cell in row)
+    is_corner = has_fractions and not is_numeral(first[0])  # it names the rows' labels
+    numbered = [cell for cell in first[is_corner:] if words(cell) not in ("", *ROW_NAMES)]
     may_be_header = not any(table.header) or (len(numbered) > 2 and has_fractions)
     if table.separator == " " and is_count_line:
         header = ["word", *[""] * (len(first) - 1)]
@@ -77,15 +78,21 @@ def _lines_by_number(table: Table, index: int, count: int | None) -> list[int]:
             )
     reach = next(number for number in range(len(lines) + 1) if str(number) not in lines)
     if reach < min(len(labels), count or (2 if is_vocabulary else len(labels))):
+        transposed = ", or give --numbers-in columns if it is transposed"
         raise InputError(
             f"column {index + 1} labels the rows ({min(labels.values())[:20]!r}, …), and has no "
             f'row for the number {reach}; number the rows from 0, under the header "number"'
+            + transposed
+            * counts_up(table.header[1:])
         )
     return [lines[str(number)] for number in range(reach)]
 
 
-def table_matrix(table: Table, count: int | None) -> NDArray[np.float64]:
-    """The first `count` rows, or all. It adds to the table's notes how they were read."""
+def table_matrix(table: Table, count: int | None, by_number: bool = True) -> NDArray[np.float64]:
+    """The first `count` rows, or all. It adds to the table's notes how they were read.
+
+    Unless `by_number`, the rows are no numbers, and their labels are left out.
+    """
     table = _without_top_row(table)
     names, notes = [*map(words, table.header)], table.notes
     filled, numeric = table.filled(), table.filled(is_numeral)
@@ -95,6 +102,7 @@ def table_matrix(table: Table, count: int | None) -> NDArray[np.float64]:
         labels.append(first)
     dimensions = [i for i in numeric if i not in labels]
     labels = [i for i in labels if i in numeric or not _says_no_order([*table.column(i).values()])]
+    labels = labels if by_number else []
     lines = (_lines_by_number(table, labels[0], count) if labels else list(table.rows))[:count]
     if unused := sorted(set(filled) - set(dimensions) - set(labels[:1])):
         listed = ", ".join(table.header[i] or str(i + 1) for i in unused)
@@ -113,6 +121,7 @@ def table_matrix(table: Table, count: int | None) -> NDArray[np.float64]:
     if whole and marks:
         notes.append(f"column {whole[0] + 1} holds whole numbers, and is read as a dimension; "
                      'if it only labels the rows, head it "number" or "id"')  # fmt: skip
+    columns = "dimensions" if by_number else "numbers"
     order = f"numbered by column {labels[0] + 1}" if labels else "in the file's order"
-    notes.append(f"read {table.describe(lines)}: {len(dimensions):,} dimensions, rows {order}")
+    notes.append(f"read {table.describe(lines)}: {len(dimensions):,} {columns}, rows {order}")
     return np.array(values, np.float64).reshape(len(lines), len(dimensions))

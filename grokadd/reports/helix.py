@@ -93,7 +93,7 @@ def fit_table(helix: HelixRecord) -> str:
 def _peaks_sentence(found: Sequence[Peak]) -> str:
     if not found:
         return "No period stands out from the trend and the noise."
-    listed = ", ".join(f"{peak['period']:.4g} ({peak['variance']:.1%})" for peak in found)
+    listed = ", ".join(f"{round(peak['period'], 2):g} ({peak['variance']:.1%})" for peak in found)
     return f"Strongest periods after the trend, with their fraction of the variance: {listed}."
 
 
