@@ -32,7 +32,7 @@ test: setup
 	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 --dist loadfile
 
 check-results: setup
-	$(BIN)/python -m pytest checks
+	$(BIN)/python -m pytest -m headline
 
 benchmarks: setup
 	$(BIN)/python -m benchmarks
@@ -42,7 +42,7 @@ gpu-bundle:
 	rm -rf .gpu-bundle
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --target .gpu-bundle \
 		--no-deps --no-compile --only-binary=:all: --implementation py --abi none --platform any \
-		chardet docstring-parser filelock loky typeguard typing-extensions tyro
+		chardet docstring-parser filelock lazy_loader loky typeguard typing-extensions tyro
 
 # It installs nothing, so that it needs no network and keeps the machine's own torch.
 gpu-check:

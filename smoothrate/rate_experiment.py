@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.command import given, run_command
+from smoothrate._runkit.command import given, resources_of, run_command
 from smoothrate.experiments.settings import Settings
 
 
@@ -36,21 +36,12 @@ class Flags(Settings):
 
 
 def main(flags: Flags) -> None:
-    from smoothrate._runkit.jobs import Resources
     from smoothrate.studies.running import open_study
 
     if flags.preset and flags.config:
         raise InputError("--preset and --config both give the settings; drop one")
-    if flags.scheduler and flags.workers is not None:
-        raise InputError("a Dask cluster has its own workers; drop --workers")
     folder = flags.out or Path("runs", flags.preset or "rate")
-    resources = Resources(
-        device=flags.device,
-        workers=flags.workers,
-        threads=flags.threads,
-        scheduler=flags.scheduler,
-        timeout=flags.fit_timeout,
-    )
+    resources = resources_of(flags, timeout=flags.fit_timeout)
     settings = given(flags, Settings)
     study = open_study(folder, flags.preset, flags.config, settings, resources, flags.refit)
     if flags.dry_run:

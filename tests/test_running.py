@@ -15,9 +15,9 @@ from support import call, finish, is_gone, start, wait_until
 import smoothrate as sr
 from smoothrate._runkit import folder as folders
 from smoothrate._runkit import resumable, workers
+from smoothrate._runkit.dry_run import Prober
 from smoothrate._runkit.jobs import Resources, run_jobs
 from smoothrate._runkit.presentation import new_figure, save_figure
-from smoothrate._runkit.probing import Prober
 
 RATE = "smoothrate.rate_experiment"
 

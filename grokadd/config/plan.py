@@ -31,9 +31,16 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config, stored_config
-from smoothrate._runkit.provenance import stamp
-from smoothrate._runkit.reconcile import reconcile, refuse_changes
+from smoothrate._runkit.folder import (
+    CONFIG,
+    RESULT,
+    as_path,
+    read_config,
+    reconcile,
+    refuse_changes,
+    stamp,
+    stored_config,
+)
 from smoothrate._runkit.seeds import derive_seed
 from smoothrate._runkit.settings import build
 

@@ -44,9 +44,8 @@ from grokadd.training.ranks import Ranks, join_ranks
 from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
 from smoothrate._runkit.device import resolve_device
-from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim
+from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, as_path, claim, environment
 from smoothrate._runkit.presentation import progress_bar, write_csv
-from smoothrate._runkit.provenance import environment
 from smoothrate._runkit.settings import documented
 from smoothrate._runkit.signals import DeferredSignals
 from smoothrate._runkit.storage import to_json, write_json

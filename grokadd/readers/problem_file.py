@@ -8,8 +8,8 @@ from pathlib import Path
 from grokadd.tasks.questions import match_problem
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.numerals import decimal_marks, is_numeral, parse_numeral
+from smoothrate._runkit.storage import ENCODINGS
 from smoothrate._runkit.tables import Rows, Table, blaming, has_two_numbers, read_table, words
-from smoothrate._runkit.text import ENCODINGS
 
 Check = Callable[[str], object]  # raises InputError for a problem that the model cannot take
 

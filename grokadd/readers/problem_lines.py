@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.text import decode_file
+from smoothrate._runkit.storage import decode_file
 
 
 def read_lines(path: Path, encoding: str | None, parse: Callable[[str], object]) -> list[str]:

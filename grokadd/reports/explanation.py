@@ -12,9 +12,8 @@ from grokadd.analysis.interchange import carriers
 from grokadd.analysis.layer_fits import stream_label
 from grokadd.analysis.probes import COMPUTED
 from grokadd.reports import explanation_figures as figures
-from smoothrate._runkit.folder import REPORT
+from smoothrate._runkit.folder import REPORT, environment
 from smoothrate._runkit.presentation import plain_text, save_figure, table
-from smoothrate._runkit.provenance import environment
 from smoothrate._runkit.storage import write_atomic, write_json, writing_to
 
 if TYPE_CHECKING:

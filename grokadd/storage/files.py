@@ -14,8 +14,7 @@ from grokadd.storage.checkpoints import (
     save_tensors,
 )
 from grokadd.storage.records import Evaluation, RunResult
-from smoothrate._runkit.folder import RESULT
-from smoothrate._runkit.provenance import check_stamp
+from smoothrate._runkit.folder import RESULT, check_stamp
 from smoothrate._runkit.storage import DamagedFile, read_json, write_atomic
 
 MODEL = "model.safetensors"

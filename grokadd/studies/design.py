@@ -14,8 +14,7 @@ from grokadd.studies.catalogue import ALL, STUDIES
 from grokadd.studies.settings import StudySettings
 from grokadd.studies.statistics import STAGES
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
-from smoothrate._runkit.folder import CONFIG
-from smoothrate._runkit.reconcile import reconcile
+from smoothrate._runkit.folder import CONFIG, reconcile
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import DamagedFile
 

@@ -16,8 +16,7 @@ from grokadd.config.settings import Settings
 from grokadd.config.user_code import UserCode
 from grokadd.studies.settings import StudySettings
 from smoothrate._runkit.checks import InputError, check_integer, check_seed
-from smoothrate._runkit.folder import CONFIG
-from smoothrate._runkit.reconcile import reconcile, refuse_changes
+from smoothrate._runkit.folder import CONFIG, reconcile, refuse_changes
 from smoothrate._runkit.settings import build, check_names
 from smoothrate._runkit.storage import DamagedFile
 

@@ -15,7 +15,7 @@ from grokadd.config.plan import RunPlan
 from grokadd.storage.run import Run, learning_curves
 from grokadd.studies.outcomes import PATCHED_PERIODS, Outcome
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.reconcile import differences
+from smoothrate._runkit.folder import differences
 from smoothrate._runkit.settings import build
 from smoothrate._runkit.storage import FORMAT, DamagedFile, read_json, write_atomic
 

@@ -15,9 +15,8 @@ from grokadd.studies.statistics import COVERAGE, STAGES
 from grokadd.studies.summaries import LEARNING_COLUMNS, LEARNING_NOTE, RISEN, learning_cells
 from grokadd.studies.tables import Table
 from grokadd.tasks.names import CELLS
-from smoothrate._runkit.folder import REPORT, RESULT
+from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import save_figure, table, write_csv
-from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 
 Outcomes = dict[RunKey, Outcome]

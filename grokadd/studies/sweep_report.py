@@ -15,7 +15,7 @@ from grokadd.studies.summaries import (
     learning_cells,
     median_and_range,
 )
-from smoothrate._runkit.folder import REPORT, RESULT
+from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import (
     COLOURS,
     literal,
@@ -25,7 +25,6 @@ from smoothrate._runkit.presentation import (
     table,
     write_csv,
 )
-from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 
 if TYPE_CHECKING:

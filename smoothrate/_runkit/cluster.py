@@ -2,14 +2,17 @@
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
+import cloudpickle
 from filelock import FileLock, Timeout
 
 from smoothrate._runkit.checks import InputError
@@ -33,7 +36,42 @@ def host_slot() -> int:
     return slot
 
 
-def _on_worker(attempt: Callable[..., Any], job: Job) -> Any:
+@cache
+def _installed_packages() -> set[str]:
+    return set(packages_distributions())
+
+
+def _users_modules() -> list[Any]:
+    """The loaded modules that no worker can be expected to have."""
+    from smoothrate._runkit.identity import is_users  # NumPy is slow to load
+
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name == getattr(module, "__name__", None)
+        and name.partition(".")[0] not in _installed_packages()
+        and str(vars(module).get("__file__")).endswith(".py")
+        and is_users(name)
+    ]
+
+
+def with_users_modules(content: object) -> bytes:
+    """Pickled with what it uses of the user's modules, which a remote worker cannot import."""
+    modules = _users_modules()
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(content)
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _on_worker(attempt: Callable[..., Any], packed: bytes) -> Any:
+    try:
+        job = cloudpickle.loads(packed)
+    except ImportError as error:
+        return Failure(f"a worker lacks what your code imports ({error}); install it there")
     with _ONE_JOB_AT_A_TIME:  # thread limits and torch's random state belong to the process
         return attempt(host_slot(), job)
 
@@ -81,10 +119,10 @@ def on_cluster(attempt: Attempt[Job], jobs: Iterable[Job], address: str) -> Outc
     with _connected(address) as client:
         from distributed import KilledWorker, as_completed
 
-        futures = {
-            client.submit(_on_worker, attempt, job, key=f"job-{client.id}-{i}", priority=-i): job
-            for i, job in enumerate(jobs)
-        }
+        futures = {}
+        for i, job in enumerate(jobs):
+            packed, key = with_users_modules(job), f"job-{client.id}-{i}"
+            futures[client.submit(_on_worker, attempt, packed, key=key, priority=-i)] = job
         for future in as_completed(list(futures), loop=client.loop):
             job = futures.pop(future)
             if future.status == "cancelled":

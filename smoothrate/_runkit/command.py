@@ -1,17 +1,22 @@
 """The front of every command: parsing, signals, messages and exit codes."""
 
+import argparse
 import contextlib
 import io
 import logging
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
+from importlib import import_module
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from smoothrate._runkit.checks import InputError
+
+if TYPE_CHECKING:
+    from smoothrate._runkit.jobs import Resources
 
 Flags = TypeVar("Flags")
 
@@ -61,6 +66,16 @@ def given(flags: Any, among: Any = None) -> dict[str, Any]:
     }
 
 
+def resources_of(flags: Any, **more: Any) -> "Resources":
+    """From the flags `device`, `workers`, `threads` and `scheduler`."""
+    from smoothrate._runkit.jobs import Resources
+
+    if flags.scheduler and flags.workers is not None:
+        raise InputError("a Dask cluster has its own workers; drop --workers")
+    names = ("device", "workers", "threads", "scheduler")
+    return Resources(**{name: getattr(flags, name) for name in names}, **more)
+
+
 def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]) -> None:
     """Parse flags into the dataclass `kind`, and act. Bad input exits 2, and signal k 128 + k."""
     for stream in (sys.stdout, sys.stderr):
@@ -71,7 +86,7 @@ def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]
         logging.getLogger(package).setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _stop)
     try:
-        action(_parse(kind, f"python -m {program}"))
+        action(_parse(kind, program.replace(".", " ")))
     except InputError as error:
         _exit(2, f"error: {error}")
     except KeyboardInterrupt as stop:
@@ -80,6 +95,22 @@ def run_command(program: str, kind: type[Flags], action: Callable[[Flags], None]
         _exit(1, f"error: {error}; fix that, then {_RESUME}")
     except MemoryError:
         _exit(1, "error: out of memory; ask for less, or use fewer workers")
+
+
+def run_subcommand(package: str, commands: Mapping[str, str]) -> None:
+    """`package NAME …` does what `python -m package.NAME …` does."""
+    parser = argparse.ArgumentParser(package, exit_on_error=False)
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, purpose in commands.items():
+        choices.add_parser(name, help=purpose)
+    try:
+        name = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    except argparse.ArgumentError:
+        _exit(2, f"error: there is no command {sys.argv[1]!r}; choose from {', '.join(commands)}")
+    del sys.argv[1]
+    sys.path.insert(0, "")  # as under `python -m`, so that MODULE:NAME finds this folder's modules
+    module = import_module(f"{package}.{name}")
+    run_command(f"{package}.{name}", module.Flags, module.main)
 
 
 def _exit(code: int, message: str) -> NoReturn:

@@ -91,9 +91,16 @@ def completed(
         if reused := total - len(jobs):
             message = f"reusing {reused:,} of {total:,} {noun}, stored in {folders[0].folder}"
             _log.warning("note: %s", message)  # the level that Python shows without any set-up
-        for group, place in _by_device(jobs, resources):
-            _run(group, place, noun, shown, patience)
+        do_jobs(jobs, resources, noun, shown=shown, patience=patience)
         yield
+
+
+def do_jobs(
+    jobs: list[Job], resources: Resources, noun: str, *, shown: bool, patience: float = math.inf
+) -> None:
+    """Do each job, and store its outcome."""
+    for group, place in _by_device(jobs, resources):
+        _run(group, place, noun, shown, patience)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Settings dataclasses from JSON and keywords."""
 
 import ast
+import dataclasses
 import difflib
 import inspect
 import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, fields
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -40,8 +41,36 @@ def build(kind: type[Settings], values: object) -> Settings:
     return kind(**{name: _frozen(value) for name, value in values.items()})
 
 
+def take(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """`build`, from those of the values that are fields of `kind`."""
+    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    return build(kind, {name: values[name] for name in names if name in values})
+
+
+def gathered(name: str, parts: Iterable[type], left_open: Collection[str], module: str) -> type:
+    """One frozen dataclass with the documented fields of all `parts`, as a request has them.
+
+    A field's default is None if it has none in its part, or if it is `left_open`.
+    """
+    columns: list[tuple[str, Any, Any]] = []
+    for part in parts:
+        docs = _field_docs(part)
+        for each in (each for each in fields(part) if each.name in docs):
+            kind: Any = each.type
+            default = each.default
+            if default is MISSING or each.name in left_open:
+                kind, default = kind | None, None
+            described = dataclasses.field(default=default, metadata={"help": docs[each.name]})
+            columns.append((each.name, kind, described))
+    made = dataclasses.make_dataclass(name, columns, frozen=True, kw_only=True)
+    made.__module__ = module
+    return made
+
+
 def _field_docs(kind: type) -> dict[str, str]:
     """The string under each field, which `--help` shows too."""
+    if docs := {each.name: each.metadata["help"] for each in fields(kind) if each.metadata}:
+        return docs
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())

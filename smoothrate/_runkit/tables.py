@@ -18,7 +18,7 @@ from typing import Any
 
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.numerals import is_numeral
-from smoothrate._runkit.text import ENCODINGS, decode_file
+from smoothrate._runkit.storage import ENCODINGS, decode_file
 
 Rows = dict[int, list[str]]  # cells by line number, or by record number in JSON
 RowTest = Callable[[list[str]], bool]

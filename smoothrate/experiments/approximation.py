@@ -11,11 +11,9 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 
 from smoothrate._runkit.checks import InputError, check_integer, check_real, check_seed
-from smoothrate._runkit.dry_run import Forecast
+from smoothrate._runkit.dry_run import Forecast, Prober
+from smoothrate._runkit.folder import check_stamp, reconcile, stamp
 from smoothrate._runkit.jobs import Failure
-from smoothrate._runkit.probing import Prober
-from smoothrate._runkit.provenance import check_stamp, stamp
-from smoothrate._runkit.reconcile import reconcile
 from smoothrate._runkit.resumable import Job, JobFolder, Perform
 from smoothrate._runkit.seeds import derive_seed, seeded
 from smoothrate._runkit.settings import build

@@ -1,7 +1,6 @@
 """What a sweep will cost, for `--dry-run`. Times come from a few trial fits."""
 
-from smoothrate._runkit.dry_run import Forecast
-from smoothrate._runkit.probing import Prober
+from smoothrate._runkit.dry_run import Forecast, Prober
 from smoothrate.experiments.records import Key
 from smoothrate.experiments.sweep import Sweep
 from smoothrate.functions.space_problem import SpaceProblem

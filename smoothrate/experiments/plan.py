@@ -14,7 +14,7 @@ from smoothrate._runkit.checks import (
     check_real,
     check_seed,
 )
-from smoothrate._runkit.reconcile import reconcile
+from smoothrate._runkit.folder import reconcile
 from smoothrate._runkit.settings import build
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments.constants import Constants, Values, take_constants

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
-from smoothrate._runkit.folder import RESULT
-from smoothrate._runkit.provenance import check_stamp, edited_config, stamp
+from smoothrate._runkit.folder import RESULT, check_stamp, edited_config, stamp
 from smoothrate._runkit.storage import DamagedFile, read_json, write_json
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments.plan import Plan

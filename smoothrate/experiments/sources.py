@@ -1,10 +1,8 @@
 """From what a user names as an estimator to a factory that travels, and that a record can know."""
 
 import hashlib
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.metadata import packages_distributions
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
@@ -12,7 +10,8 @@ from typing import Any, Generic, TypeVar
 import cloudpickle
 
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.identity import identity, is_users, written_identity
+from smoothrate._runkit.cluster import with_users_modules
+from smoothrate._runkit.identity import identity, written_identity
 from smoothrate.estimators.adapters import TorchFactory
 from smoothrate.estimators.catalogue import BUILT_IN, BuiltIn
 from smoothrate.estimators.task import Factory
@@ -39,40 +38,16 @@ class Parcel(Generic[Content]):
         return cloudpickle.loads(self.content) if isinstance(self.content, bytes) else self.content
 
 
-@cache
-def _installed_packages() -> set[str]:
-    return set(packages_distributions())
-
-
-def _users_modules() -> list[Any]:
-    """The loaded modules that no worker can be expected to have."""
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if name == getattr(module, "__name__", None)
-        and name.partition(".")[0] not in _installed_packages()
-        and str(vars(module).get("__file__")).endswith(".py")
-        and is_users(name)
-    ]
-
-
 def pack(what: str, content: Content, travel: Travel) -> Parcel[Content]:
-    """To remote workers, what it uses of the user's modules goes with it."""
     if travel.in_process:
         return Parcel(content)
-    whole = _users_modules() if travel.remote else []
     try:
-        for module in whole:
-            cloudpickle.register_pickle_by_value(module)
-        return Parcel(cloudpickle.dumps(content))
+        return Parcel((with_users_modules if travel.remote else cloudpickle.dumps)(content))
     except Exception as error:
         raise InputError(
             f"{what} cannot be sent to a worker ({error}); "
             "define it at the top of a module, or pass workers=1"
         ) from None
-    finally:
-        for module in whole:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 @dataclass(frozen=True)

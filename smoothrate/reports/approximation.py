@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from smoothrate._runkit.folder import REPORT, RESULT
+from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import (
     curve_style,
     new_figure,
@@ -14,7 +14,6 @@ from smoothrate._runkit.presentation import (
     table,
     write_csv,
 )
-from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 from smoothrate.experiments.approximation import PRESET, ApproximationPlan, Measured, Network
 from smoothrate.functions.spaces import Floats

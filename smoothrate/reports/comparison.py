@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from smoothrate._runkit.folder import REPORT, RESULT
+from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import save_figure, table, write_csv
-from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 from smoothrate.experiments.results import Curves
 from smoothrate.reports.tables import CURVE_COLUMNS, curve_cells, trouble_lines

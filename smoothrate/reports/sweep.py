@@ -4,9 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from smoothrate._runkit.folder import REPORT, RESULT
+from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import literal, plain_text, save_figure, table, write_csv
-from smoothrate._runkit.provenance import provenance
 from smoothrate._runkit.storage import write_atomic, write_json
 from smoothrate.experiments.results import Curve, Curves, Point
 from smoothrate.functions.piecewise import Piecewise

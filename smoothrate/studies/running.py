@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from smoothrate._runkit.checks import InputError, check_choice
-from smoothrate._runkit.dry_run import Forecast, describe
+from smoothrate._runkit.dry_run import Forecast, Prober, describe, probing
 from smoothrate._runkit.folder import CONFIG, read_config, stored_config
 from smoothrate._runkit.jobs import Resources
-from smoothrate._runkit.probing import Prober, probing
 from smoothrate._runkit.resumable import Job, JobFolder, completed
 from smoothrate.estimators.catalogue import BUILT_IN
 from smoothrate.experiments import approximation

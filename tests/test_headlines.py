@@ -10,6 +10,8 @@ import pytest
 import grokadd as ga
 import smoothrate as sr
 
+pytestmark = pytest.mark.headline
+
 README = " ".join((Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8").split())
 
 
