@@ -5,7 +5,7 @@ BIN := .venv/bin
 # By default they spin, and take the cores from the other test process.
 IDLE_THREADS_SLEEP := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
-.PHONY: setup run test check-results benchmarks gpu-bundle gpu-check
+.PHONY: setup run test quick docs figures check-results benchmarks gpu-bundle gpu-check
 
 # Named after its Python, so that another Python gets a new environment.
 MADE_BY := .venv/.made-by-$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
@@ -24,12 +24,21 @@ run: setup
 	$(BIN)/python -m smoothrate.rate_experiment
 	$(BIN)/python -m grokadd.run
 
-test: setup
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 --dist loadfile
+
+quick: setup
+	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 -m "not slow and not headline"
+
+docs: setup
+	$(BIN)/mkdocs build --strict --quiet
+
+figures: setup
+	$(BIN)/python -m benchmarks.figures
 
 check-results: setup
 	$(BIN)/python -m pytest -m headline

@@ -23,17 +23,17 @@ from benchmarks.timing import (
     show_seconds,
     watch_memory,
 )
-from grokadd.analysis.scoring import mark, score
-from grokadd.config.plan import resolve
-from grokadd.config.recipes import FAST
 from grokadd.models.engines import open_engine
+from grokadd.models.scoring import mark, score
 from grokadd.models.transformer import Transformer, build_model
+from grokadd.runs.plan import resolve
+from grokadd.runs.recipes import FAST, WITHOUT_CELLS
+from grokadd.runs.trainer import Trainer
 from grokadd.tasks.splits import stacked
 from grokadd.tasks.task import Problems
 from grokadd.tasks.tokens import PAD
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import Sampler, make_sampler
-from grokadd.training.trainer import Trainer
 from smoothrate._runkit.threads import limit_threads
 
 GOAL = 0.999
@@ -49,13 +49,13 @@ def problems_of(split: str) -> Problems:
 
 
 def _new_model(architecture: str) -> Transformer:
-    return build_model(replace(_PLAN.model_config, architecture=architecture))
+    return build_model(replace(_PLAN.model, architecture=architecture))
 
 
 @contextmanager
 def open_trainer(setup: Setup, **settings: object) -> Iterator[Trainer]:
     plan = resolve(settings)
-    model = build_model(plan.model_config, plan.weights_seed).to(setup.device)
+    model = build_model(plan.model, plan.weights_seed).to(setup.device)
     with open_engine(model, setup.threads) as engine:
         yield Trainer(plan, engine, Ranks(torch.device(setup.device)))
 
@@ -100,8 +100,8 @@ def _train_ours(setup: Setup, seed: int) -> tuple[float, bool, float, Transforme
 
 
 def _peer_sampler(weights: tuple[float, ...] | None) -> Sampler:
-    recipe = replace(FAST.without_cells(), batch=_PEER_BATCH, cell_weights=weights)
-    return make_sampler(resolve({}, recipe), _TASK.groups, 0)
+    plan = resolve({"batch": _PEER_BATCH}, FAST | WITHOUT_CELLS | {"cell_weights": weights})
+    return make_sampler(_TASK, plan.data, plan.training, 0)
 
 
 def train_stock(
@@ -118,13 +118,13 @@ def train_stock(
     adam = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
     early, late = (
         _peer_sampler(weights if weighted else None)
-        for weights in (FAST.cell_weights, FAST.late_cell_weights)
+        for weights in (FAST["cell_weights"], FAST["late_cell_weights"])
     )
     seconds, checks = 0.0, 0
     for count in itertools.count():
         start = clock()
         adam.param_groups[0]["lr"] = rate * min((count + 1) / 200, (1 - seconds / budget) / 0.6, 1)
-        sampler = late if seconds > (1 - FAST.late_share) * budget else early
+        sampler = late if seconds > (1 - FAST["late_share"]) * budget else early
         stock_step(model, adam, _tokens(sampler.batch(count), setup.device), answer_only=True)
         if (seconds := seconds + clock() - start) > budget * (checks + 1) / 20:
             checks += 1

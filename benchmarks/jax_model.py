@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from grokadd.models.transformer import Transformer
+from grokadd.runs.trainer import Trainer
 from grokadd.training.optimizer import BETA1, EPSILON, ITERATIONS, QUINTIC, SMALLEST_NORM
-from grokadd.training.trainer import Trainer
 
 Array = Any
 Arrays = dict[str, Array]
@@ -29,7 +29,7 @@ class JaxSteps:
     """Takes the steps of a new `trainer`, from its weights."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.recipe = trainer, trainer.recipe
+        self.trainer, self.recipe = trainer, trainer.plan.optimizer
         self.model, optimizer = cast(Transformer, trainer.model), trainer.optimizer
         weights = {name: jnp.array(p.detach().numpy()) for name, p in optimizer.named.items()}
         momenta = {name: jnp.zeros(group.momentum.shape) for name, group in optimizer.muon.items()}

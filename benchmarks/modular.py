@@ -10,12 +10,12 @@ from torch.nn import functional
 
 import grokadd as ga
 from benchmarks.timing import Setup, clock, race, require_agreement, row, show_seconds
-from grokadd.config.plan import resolve
 from grokadd.models.engines import open_engine
 from grokadd.models.transformer import Transformer, build_model
-from grokadd.storage.run import learning_curves
+from grokadd.runs.plan import resolve
+from grokadd.runs.run import learning_curves
+from grokadd.runs.trainer import Trainer
 from grokadd.training.ranks import Ranks
-from grokadd.training.trainer import Trainer
 from smoothrate._runkit.threads import limit_threads
 
 GROKKING_COLUMNS = (
@@ -59,7 +59,7 @@ class StockModular(nn.Module):
 
 def step(setup: Setup) -> Iterator[list[str]]:
     plan = resolve({"recipe": "modular"})
-    recipe, model = plan.recipe, build_model(plan.model_config).to(setup.device)
+    recipe, model = plan.optimizer, build_model(plan.model).to(setup.device)
     model.precise_loss = True
     stock = StockModular(model)
     options: dict[str, Any] = {"betas": (0.9, recipe.beta2), "weight_decay": recipe.weight_decay}

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Setup, race, row
-from grokadd.readers.matrix_file import read_matrix
-from grokadd.readers.problem_file import read_problems
+from grokadd.geometry.matrix_file import read_matrix
+from grokadd.tasks.problem_file import read_problems
 from smoothrate.readers.curve_table import Columns, read_curves
 
 

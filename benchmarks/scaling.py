@@ -13,7 +13,7 @@ from benchmarks.addition import open_trainer
 from benchmarks.fourier import DEFAULT, Case
 from benchmarks.rate import attention_pass
 from benchmarks.timing import Setup, race, show_seconds
-from grokadd.models.fused.packing import pack
+from grokadd.models.fused.network import pack
 from grokadd.tasks.tokens import VOCABULARY
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.searched.options import SearchOptions
@@ -96,7 +96,7 @@ def shares(setup: Setup) -> Iterator[list[str]]:
     """Only products that are needed count: none for padding or for a shared prefix."""
     for name, batch in (("paper", 512), ("fast", 352)):
         with open_trainer(setup, recipe=name, batch=batch, steps=10**5) as trainer:
-            recipe = trainer.recipe
+            recipe = trainer.plan.settings
             rows = pack(trainer.next_steps(1)[0].batch, share=not recipe.dropout)
             squares = 39 if name == "fast" else 36  # post-norm reads its first qkv from tables
             last_layer = rows.scored * (9 * 64**2 + 64 * VOCABULARY)

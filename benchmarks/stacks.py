@@ -9,20 +9,18 @@ import torch
 from benchmarks.addition import stock_step
 from benchmarks.stock import StockTransformer
 from benchmarks.timing import Disagreement, Setup, race, require_agreement, row
-from grokadd.config.plan import resolve
-from grokadd.experiments.stacked_runs import LARGEST_STACK
 from grokadd.models.engines import TorchEngine
 from grokadd.models.transformer import Transformer, build_model
-from grokadd.training.graphs import capture_cuda_graph
-from grokadd.training.lockstep import Lockstep
+from grokadd.runs.plan import resolve
+from grokadd.runs.trainer import BLOCK, Lockstep, Trainer
+from grokadd.runs.training import LARGEST_STACK
 from grokadd.training.ranks import Ranks
-from grokadd.training.stack import Stack
-from grokadd.training.trainer import BLOCK, Trainer
+from grokadd.training.stack import Stack, capture_cuda_graph
 
 
 def _trainer(device: str, seed: int = 0, graphs: bool = True) -> Trainer:
     plan = resolve({"recipe": "study", "steps": 10**5, "seed": seed})
-    model = build_model(plan.model_config, plan.weights_seed).to(device)
+    model = build_model(plan.model, plan.weights_seed).to(device)
     return Trainer(plan, TorchEngine(model), Ranks(torch.device(device)), graphs)
 
 

@@ -13,11 +13,11 @@ import torch
 from benchmarks.addition import open_trainer, stock_step
 from benchmarks.stock import StockTransformer
 from benchmarks.timing import Setup, Skipped, race, require_agreement, require_package, row
-from grokadd.config.plan import resolve
 from grokadd.models.engines import TorchEngine
 from grokadd.models.transformer import Transformer, build_model
+from grokadd.runs.plan import resolve
+from grokadd.runs.trainer import BLOCK, Trainer
 from grokadd.training.ranks import Ranks
-from grokadd.training.trainer import BLOCK, Trainer
 from smoothrate._runkit.threads import core_count
 
 Block = Callable[[], float]  # takes ten steps, and returns their summed mean losses
@@ -37,16 +37,16 @@ def _on_threads(threads: int, block: Block) -> Block:
 
 
 def _stock(trainer: Trainer, setup: Setup) -> Block:
-    if (recipe := trainer.recipe).optimizer != "adamw":
+    if (settings := trainer.plan.optimizer).optimizer != "adamw":
         raise Skipped("stock layers are trained by AdamW")
     model = StockTransformer(cast(Transformer, trainer.model)).to(setup.device)
-    adam = torch.optim.AdamW(model.parameters(), recipe.lr, fused=True)
+    adam = torch.optim.AdamW(model.parameters(), settings.lr, fused=True)
 
     def block() -> float:
         steps = trainer.next_steps()
         trainer.progress.step += len(steps)
         batches = (torch.from_numpy(step.batch.tokens).long().to(setup.device) for step in steps)
-        return float(sum(stock_step(model, adam, tokens, recipe.answer_only) for tokens in batches))
+        return float(sum(stock_step(model, adam, tokens, answer_only=False) for tokens in batches))
 
     return _on_threads(setup.threads, block)
 
@@ -80,7 +80,7 @@ def _rows(setup: Setup, recipe: str, width: int, layers: int) -> Iterator[list[s
     settings = {"recipe": recipe, "width": width, "layers": layers, "steps": 10**5}
     plan, peers = resolve(settings), {}
     for name, (make, _) in _PEERS.items():
-        model = build_model(plan.model_config, plan.weights_seed)
+        model = build_model(plan.model, plan.weights_seed)
         with suppress(Skipped):
             peers[name] = make(Trainer(plan, TorchEngine(model), Ranks(torch.device("cpu"))), setup)
     with open_trainer(setup, **settings) as trainer:

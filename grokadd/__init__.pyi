@@ -1,8 +1,8 @@
-from .analysis.grokking import measure_grokking
-from .analysis.helix_fit import fit_helix
-from .experiments.single_run import train
+from .geometry.fit import fit_helix
+from .grokking.delays import measure_grokking
 from .models.model import Model
-from .storage.run import Run, load_run
+from .runs.run import Run, load_run
+from .runs.training import train
 from .tasks.task import InputError, Task
 from .tasks.tokens import encode_number
 

@@ -1,4 +1,4 @@
-"""`python -m grokadd.ask`: put problems to a trained model."""
+"""`grokadd ask`: put problems to a trained model."""
 
 import sys
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.command import run_command
 
 if TYPE_CHECKING:
-    from grokadd.config.plan import RunPlan
+    from grokadd.runs.plan import RunPlan
     from grokadd.tasks.task import Problems
 
 
@@ -36,7 +36,7 @@ class Flags:
 
 def _training_note(plan: "RunPlan", problems: "Problems") -> str | None:
     """How many of the problems this run or an ancestor trained on, as far as that is known."""
-    from grokadd.config.lineage import held_by
+    from grokadd.tasks.lineage import held_by
 
     listed = [each for each in plan.lineage if not each.is_drawn]
     surely, possibly = (int(held_by(sets, problems).sum()) for sets in (listed, plan.lineage))
@@ -57,13 +57,12 @@ def main(flags: Flags) -> None:
     if flags.encoding is not None and flags.file is None:
         raise InputError("--encoding belongs to a --file; drop it")
 
-    from grokadd.config.user_code import import_code
-    from grokadd.readers.problem_file import read_problems
-    from grokadd.readers.problem_lines import read_lines
-    from grokadd.storage.run import load_run
-    from grokadd.tasks.names import SIGNS
+    from grokadd.runs.run import load_run
+    from grokadd.runs.user_code import import_code
+    from grokadd.tasks.problem_file import read_lines, read_problems
+    from grokadd.tasks.questions import parse_text
+    from grokadd.tasks.settings import SIGNS
     from grokadd.tasks.task import exact_integers
-    from grokadd.tasks.typed import parse_text
 
     task, model = import_code(flags.task, flags.model)
     run, asked = load_run(flags.run, task=task, model=model), list(flags.problems)

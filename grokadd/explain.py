@@ -1,4 +1,4 @@
-"""`python -m grokadd.explain`: look inside a trained model."""
+"""`grokadd explain`: look inside a trained model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.folder import REPORT, Stopwatch
 
 if TYPE_CHECKING:
-    from grokadd.analysis.explanation import Explainer
+    from grokadd.inspect.explanation import Explainer
     from grokadd.models.model import Model
-    from grokadd.storage.run import Run
+    from grokadd.runs.run import Run
 
 RECORD = "explanation.json"
 
@@ -57,8 +57,8 @@ def _report_folder(flags: Flags) -> Path:
 
 
 def _explainer(run: "Run", cell: str, flags: Flags) -> "Explainer":
-    from grokadd.analysis.explanation import Explainer
-    from grokadd.tasks.names import SIGNS
+    from grokadd.inspect.explanation import Explainer
+    from grokadd.tasks.settings import SIGNS
 
     task, settings = run.task, run.settings
     train, test = task.problems("train", cell, settings.split_seed), run.plan.problems("test")[cell]
@@ -85,9 +85,9 @@ def main(flags: Flags) -> None:
         check_integer("threads", flags.threads, 1, 1024)
     folder = _report_folder(flags)
 
-    from grokadd.config.user_code import import_code
-    from grokadd.reports.explanation import summary, write_report
-    from grokadd.storage.run import load_run, read_run
+    from grokadd.inspect.report import summary, write_report
+    from grokadd.runs.run import load_run, read_run
+    from grokadd.runs.user_code import import_code
     from smoothrate._runkit.presentation import progress_bar
     from smoothrate._runkit.threads import limit_threads, thread_budget
 
@@ -95,6 +95,7 @@ def main(flags: Flags) -> None:
     run = load_run(flags.run, flags.step, task=task, model=model)
     if not all(weights.isfinite().all() for weights in run.model.parameters()):
         raise InputError(f"the run in {flags.run} diverged; explain another, or an earlier --step")
+    run.check_answers()
     seed, cell, tested = run.settings.split_seed, flags.cell, run.plan.problems("test")
     if cell is None:  # cells that are sampled have equal sizes, and the longest comes last
         trained = [name for name in reversed(run.settings.cells) if name in tested]

@@ -1,4 +1,4 @@
-"""`python -m grokadd.helix`: how much of a set of number embeddings is a helix."""
+"""`grokadd helix`: how much of a set of number embeddings is a helix."""
 
 import logging
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from smoothrate._runkit.device import DEVICES, resolve_device
 from smoothrate._runkit.storage import to_json
 
 if TYPE_CHECKING:
-    from grokadd.analysis.layer_patching import Adder
-    from grokadd.storage.run import Run
+    from grokadd.geometry.layers import Adder
+    from grokadd.runs.run import Run
 
 _log = logging.getLogger("grokadd.helix")
 
@@ -56,8 +56,8 @@ class Flags:
 
 
 def _check_flags(flags: Flags) -> None:
-    from grokadd.readers.limits import MAX_ROWS
-    from grokadd.readers.matrix_file import LAYOUTS
+    from grokadd.geometry.fit import MAX_ROWS
+    from grokadd.geometry.matrix_file import LAYOUTS
 
     if flags.numbers is not None:
         check_integer("numbers", flags.numbers, 2, MAX_ROWS)
@@ -94,9 +94,9 @@ def _runs_language_model(flags: Flags) -> bool:
 
 
 def _open_run(flags: Flags, folder: Path) -> "tuple[Any, Run | None, Sequence[float]]":
-    from grokadd.analysis.task_helix import natural_periods
-    from grokadd.storage.embedding_source import final_embeddings, has_own_code
-    from grokadd.storage.run import load_run
+    from grokadd.geometry.fit import natural_periods
+    from grokadd.runs.folder import final_embeddings, has_own_code
+    from grokadd.runs.run import load_run
 
     chosen = flags.periods if "periods" in given(flags) else None
     if has_own_code(folder):
@@ -123,7 +123,7 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
     if flags.layers or flags.patch:
         raise InputError("--layers and --patch need the model; give a run folder or hf:MODEL")
     if flags.source.startswith("hf:"):
-        from grokadd.readers.hub import hub_embeddings
+        from grokadd.geometry.hub import hub_embeddings
 
         matrix = hub_embeddings(
             flags.source.removeprefix("hf:"),
@@ -133,7 +133,7 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
             revision=flags.revision,
         )
         return matrix, None, flags.periods
-    from grokadd.readers.matrix_file import read_matrix
+    from grokadd.geometry.matrix_file import read_matrix
 
     rows = read_matrix(path, flags.tensor, flags.numbers, flags.encoding, flags.numbers_in)
     return rows, None, flags.periods
@@ -141,8 +141,7 @@ def _open(flags: Flags) -> "tuple[Any, Run | None, Sequence[float]]":
 
 def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, Any]:
     """Kantamneni and Tegmark's fit and patch, with their periods unless user or task has others."""
-    from grokadd.analysis.layer_fits import PERIODS, fit_layers
-    from grokadd.analysis.layer_patching import patch_layers
+    from grokadd.geometry.layers import PERIODS, fit_layers, patch_layers
 
     is_default = "periods" not in given(flags) and periods == list(flags.periods)
     chosen = PERIODS if is_default else periods
@@ -155,9 +154,9 @@ def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, A
 
 
 def _test_run(run: "Run", count: int, flags: Flags, periods: list[float]) -> dict[str, Any]:
-    from grokadd.analysis.helix_fit import fit_helix
-    from grokadd.analysis.layer_fits import MIN_NUMBERS
-    from grokadd.analysis.task_adder import TaskAdder
+    from grokadd.geometry.adders import TaskAdder
+    from grokadd.geometry.fit import fit_helix
+    from grokadd.geometry.layers import MIN_NUMBERS
     from grokadd.models.transformer import Transformer
     from grokadd.tasks.splits import only, stacked
 
@@ -176,7 +175,7 @@ def _test_run(run: "Run", count: int, flags: Flags, periods: list[float]) -> dic
 
 
 def _test_matrix(flags: Flags) -> tuple[Any, dict[str, Any]]:
-    from grokadd.analysis.helix_fit import checked_periods, fit_helix
+    from grokadd.geometry.fit import checked_periods, fit_helix
 
     matrix, run, chosen = _open(flags)
     periods = checked_periods(chosen)
@@ -185,16 +184,25 @@ def _test_matrix(flags: Flags) -> tuple[Any, dict[str, Any]]:
         raise InputError(
             f"numbers is {flags.numbers}, but the source has {len(matrix)}; give fewer"
         )
+    if run is not None:
+        from grokadd.runs.report import embedding_note
+
+        found |= {"embedding_note": note} if (note := embedding_note(run)) else {}
     if run is not None and (flags.layers or flags.patch):
         found |= _test_run(run, len(matrix), flags, periods)
     return matrix, found
 
 
 def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[str, Any]]:
-    from grokadd.analysis.helix_fit import fit_helix
-    from grokadd.analysis.language_adder import PROMPT, SPACED_PROMPT, LanguageAdder, prompt_pieces
-    from grokadd.analysis.layer_fits import longest_stretch
-    from grokadd.readers.language_model import load_language_model
+    from grokadd.geometry.adders import (
+        PROMPT,
+        SPACED_PROMPT,
+        LanguageAdder,
+        load_language_model,
+        prompt_pieces,
+    )
+    from grokadd.geometry.fit import fit_helix
+    from grokadd.geometry.layers import longest_stretch
     from grokadd.tasks.tokens import NUMBER_TOKENS
 
     usual = SPACED_PROMPT if flags.leading_space else PROMPT
@@ -218,8 +226,8 @@ def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[
 
 
 def main(flags: Flags) -> None:
-    from grokadd.analysis.helix_fit import checked_periods
-    from grokadd.reports.helix import helix_summary, write_files
+    from grokadd.geometry.fit import checked_periods
+    from grokadd.geometry.report import helix_summary, write_files
 
     periods = checked_periods(flags.periods)
     _check_flags(flags)
@@ -233,6 +241,8 @@ def main(flags: Flags) -> None:
         print(to_json(found), end="")
         return
     print(helix_summary(found))
+    if note := found.get("embedding_note"):
+        print(f"\n{note}")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""`python -m grokadd.run`: train one model."""
+"""`grokadd run`: train one model."""
 
-import sys
-from collections.abc import Callable
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from tyro.conf import arg
 
-from grokadd.config.settings import Settings
+from grokadd.runs.recipes import Settings
+from smoothrate._runkit.checks import InputError, check_seed
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.folder import CONFIG, REPORT, Stopwatch
 
-if TYPE_CHECKING:
-    from grokadd.config.plan import RunPlan
+MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,79 +45,60 @@ class Flags(Settings):
     """Print the settings and an estimate of time and memory, and write nothing."""
 
 
+def _seed_folders(out: Path, seeds: Sequence[int], seed_given: bool) -> dict[Path, int]:
+    """`out/seed-N` for each seed N."""
+    if seed_given:
+        raise InputError("--seed and --seeds are both given; drop one")
+    if not 0 < len(seeds) <= MAX_SEEDS:
+        raise InputError(f"--seeds lists {len(seeds):,} seeds; give 1 to {MAX_SEEDS:,}")
+    for index, seed in enumerate(seeds):
+        check_seed("a seed", seed)
+        if seed in seeds[:index]:
+            raise InputError(f"--seeds lists {seed} twice; give each seed once")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("--seeds starts its own workers; run it without torchrun")
+    if out.is_file() or (out / CONFIG).exists():
+        raise InputError(f"{out} is a file or holds a run of its own; give --seeds another --out")
+    return {out / f"seed-{seed}": seed for seed in seeds}
+
+
 def main(flags: Flags) -> None:
     clock = Stopwatch()
 
-    from grokadd.config.plan import plan_for
-    from grokadd.config.seed_folders import plan_for_seed, seed_folders
-    from grokadd.config.user_code import import_code, user_code
+    from grokadd.runs.plan import plan_for
+    from grokadd.runs.user_code import import_code, user_code
 
-    user, values = user_code(*import_code(flags.task, flags.model)), given(flags, Settings)
+    user, request = user_code(*import_code(flags.task, flags.model)), given(flags, Settings)
     if flags.from_run is not None:
-        values["from_run"] = flags.from_run
+        request["from_run"] = flags.from_run
+    requests = {flags.out: request}
     if flags.seeds is not None:
-        folders = seed_folders(flags.out, flags.seeds, "seed" in values)
-        choose_seeds_plan = partial(plan_for_seed, folders, values, flags.config, user)
-        return _run_seeds(flags, list(folders), choose_seeds_plan, clock)
-    choose_plan = partial(plan_for, flags.out, values, flags.config, user)
-    plan = choose_plan()  # refuses bad input before torch loads
+        folders = _seed_folders(flags.out, flags.seeds, "seed" in request)
+        requests = {folder: request | {"seed": seed} for folder, seed in folders.items()}
+    # Bad input is refused here, before torch loads.
+    runs = {folder: plan_for(folder, each, flags.config, user) for folder, each in requests.items()}
 
     import torch
 
-    from grokadd.experiments.cost import describe_run
-    from grokadd.experiments.single_run import checked_threads, run_in_folder
-    from grokadd.reports.run import summary
-    from grokadd.storage.new_models import check_start
-    from grokadd.storage.run import read_run
+    from grokadd.comparisons.seeds import Seeds
+    from grokadd.runs.report import summary
+    from grokadd.runs.run import read_run
+    from grokadd.runs.training import Options, train_runs
 
-    threads = checked_threads(flags.threads)
+    options = Options(flags.threads, not flags.no_graphs, flags.tensorboard, progress=True)
     try:
         if flags.dry_run:
-            if not (flags.out / CONFIG).exists():
-                check_start(plan)
-            print(describe_run(plan, flags.out, flags.device, threads, start_up=clock.seconds))
-            return
-        leads = run_in_folder(
-            flags.out,
-            choose_plan,
-            user=user,
-            device=flags.device,
-            threads=threads,
-            progress=True,
-            tensorboard=flags.tensorboard,
-            graphs=not flags.no_graphs,
-        )
+            print(Seeds(flags.out, runs, flags.device, options).describe(start_up=clock.seconds))
+        elif flags.seeds is not None:
+            print((seeds := Seeds(flags.out, runs, flags.device, options)).train())
+            seeds.exit_if_any_failed()
+        elif train_runs(runs, flags.device, options):
+            run = read_run(flags.out, runs[flags.out])
+            print(f"{summary(run)}\n\nReport: {flags.out / REPORT}")
     except torch.OutOfMemoryError:
         raise SystemExit(
             "error: the GPU ran out of memory; free it or use --device cpu, and the run resumes"
         ) from None
-    if leads:
-        print(f"{summary(read_run(flags.out, plan))}\n\nReport: {flags.out / REPORT}")
-
-
-def _run_seeds(
-    flags: Flags, folders: list[Path], choose_plan: Callable[[Path], "RunPlan"], clock: Stopwatch
-) -> None:
-    runs = {folder: choose_plan(folder) for folder in folders}  # refuses bad input first
-
-    from grokadd.experiments.cost import describe_seeds
-    from grokadd.experiments.seeds import check_runs, seed_resources, seeds_table, train_seeds
-    from grokadd.experiments.single_run import checked_threads
-
-    resources = seed_resources(len(runs), flags.device, checked_threads(flags.threads))
-    if flags.dry_run:
-        check_runs(runs)
-        print(describe_seeds(runs, resources, start_up=clock.seconds))
-        return
-    failures = train_seeds(
-        folders, choose_plan, resources, graphs=not flags.no_graphs, tensorboard=flags.tensorboard
-    )
-    if (note := runs[folders[0]].lr_note) and not resources.in_process:
-        print(f"note: {note}", file=sys.stderr)
-    print(seeds_table({folder: plan for folder, plan in runs.items() if folder not in failures}))
-    if failures:
-        folder, reason = next(iter(failures.items()))
-        raise SystemExit(f"error: {len(failures)} of {len(runs)} runs failed; {folder}: {reason}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m grokadd.study`: the paper's experiments over seeds, with a verdict on each claim."""
+"""`grokadd study`: the paper's experiments over seeds, with a verdict on each claim."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import Positional, UseAppendAction
 
-from grokadd.studies.settings import StudySettings
+from grokadd.comparisons.settings import StudySettings
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.command import given, run_command
+from smoothrate._runkit.command import given, resources_of, run_command
 from smoothrate._runkit.folder import REPORT, Stopwatch
 
 if TYPE_CHECKING:
+    from grokadd.comparisons.sweep import Sweep
+    from grokadd.paper.running import StudyFolder
     from smoothrate._runkit.jobs import Resources
 
 _OF_SWEEPS, _OF_STUDIES = (
     ("vary", "task", "model"),
     ("most_repeats", "only_seeds", "only_arms", "only_budgets", "budgets", "rates", "equal"),
 )
-_FIGURE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,55 +60,47 @@ class Flags(StudySettings):
     """Print the settings, the jobs and an estimate of time and memory, and write nothing."""
 
 
-def _run_study(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
-    from grokadd.studies.design import design_for
-    from grokadd.studies.running import StudyFolder, describe_study, run_study
-
-    design = design_for(flags.out, flags.study, given(flags, StudySettings))
-    study = StudyFolder(
-        design,
-        resources,
-        not flags.no_graphs,
-        flags.most_repeats,
-        flags.only_seeds,
-        flags.only_arms,
-        flags.only_budgets,
-    )
-    if flags.dry_run:
-        return describe_study(study, start_up=clock.seconds)
-    return f"{run_study(study)}\n\nReport: {flags.out / REPORT}"
-
-
-def _run_sweep(flags: Flags, resources: "Resources", clock: Stopwatch) -> str:
-    from grokadd.config.user_code import import_code, user_code
-    from grokadd.studies.grid import grid_for
+def _sweep(flags: Flags, resources: "Resources") -> "Sweep":
+    from grokadd.comparisons.grid import grid_for
+    from grokadd.runs.user_code import import_code, user_code
 
     folder = flags.out if "out" in given(flags) else Path("runs/sweep")
     vary = [entry for entries in flags.vary for entry in entries]
     user = user_code(*import_code(flags.task, flags.model))
     grid = grid_for(folder, vary, given(flags, StudySettings), user)  # refuses before torch loads
 
-    from grokadd.studies.sweep import SweepFolder, run_sweep
+    from grokadd.comparisons.sweep import Sweep
+    from grokadd.runs.training import Options
 
-    sweep = SweepFolder(grid, resources, not flags.no_graphs)
-    if flags.dry_run:
-        return sweep.describe([], clock.seconds, _FIGURE_SECONDS)
-    return f"{run_sweep(sweep)}\n\nReport: {folder / REPORT}"
+    return Sweep(grid, resources, Options(graphs=not flags.no_graphs))
+
+
+def _study(flags: Flags, resources: "Resources") -> "StudyFolder":
+    from grokadd.paper.design import design_for
+
+    design = design_for(flags.out, flags.study, given(flags, StudySettings))
+
+    from grokadd.paper.running import StudyFolder
+    from grokadd.runs.training import Options
+
+    piece = flags.only_seeds, flags.only_arms, flags.only_budgets
+    options = Options(graphs=not flags.no_graphs)
+    return StudyFolder(design, resources, options, flags.most_repeats, *piece)
 
 
 def main(flags: Flags) -> None:
     clock, is_sweep = Stopwatch(), flags.study == "sweep"
-
-    from smoothrate._runkit.jobs import Resources
-
     for name in _OF_STUDIES if is_sweep else _OF_SWEEPS:
         if name in given(flags):
             owner = "the other studies" if is_sweep else "sweep"
             raise InputError(f"--{name.replace('_', '-')} belongs to {owner}; drop it")
-    resources = Resources(
-        device=flags.device, workers=flags.workers, threads=flags.threads, scheduler=flags.scheduler
-    )
-    print((_run_sweep if is_sweep else _run_study)(flags, resources, clock))
+    resources = resources_of(flags)
+    runs = _sweep(flags, resources) if is_sweep else _study(flags, resources)
+    if flags.dry_run:
+        print(runs.dry_run(start_up=clock.seconds))
+        return
+    print(f"{runs.train()}\n\nReport: {runs.folder / REPORT}")
+    runs.exit_if_any_failed()
 
 
 if __name__ == "__main__":

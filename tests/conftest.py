@@ -32,7 +32,7 @@ def device(request):
 @pytest.fixture
 def quick_ending(monkeypatch):
     """A final test on the probes alone and no report, which take most of a tiny run's time."""
-    from grokadd.tasks.three_digits import ThreeDigits
+    from grokadd.tasks.addition import ThreeDigits
 
     problems = ThreeDigits.problems
 
@@ -41,12 +41,12 @@ def quick_ending(monkeypatch):
         return rows[:200] if split == "test" else rows
 
     monkeypatch.setattr(ThreeDigits, "problems", fewer)
-    monkeypatch.setattr("grokadd.experiments.single_run.write_report", lambda run: None)
+    monkeypatch.setattr("grokadd.runs.training.write_report", lambda run: None)
 
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("grokadd.experiments.single_run.write_report", lambda run: None)
+    monkeypatch.setattr("grokadd.runs.training.write_report", lambda run: None)
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ def test_the_good_arguments_are_accepted(function, good, tmp_path, monkeypatch):
 
 
 def test_too_many_activations_are_refused(monkeypatch):
-    monkeypatch.setattr("grokadd.storage.run.MAX_ACTIVATIONS", RUN.activations(["1+1"]).size)
+    monkeypatch.setattr("grokadd.runs.run.MAX_ACTIVATIONS", RUN.activations(["1+1"]).size)
     with pytest.raises(InputError, match="problems"):
         RUN.activations(["1+1", "2+2"])
 

@@ -33,6 +33,16 @@ def test_help_shows_defaults_and_loads_no_numerics(command):
     assert not loaded & {"numpy", "torch", "numba", "sympy", "matplotlib"}
 
 
+@pytest.mark.parametrize("package", ["smoothrate", "grokadd"])
+def test_each_command_is_a_subcommand_too(package, capsys):
+    names = [command.split(".")[1] for command in COMMANDS if command.startswith(package)]
+    assert sorted(import_module(f"{package}.__main__").COMMANDS) == sorted(names)
+    assert call(package, names[0], "--seed", -1) == 2
+    assert "seed is -1" in capsys.readouterr().err
+    assert call(package, "nonsense") == 2
+    assert names[0] in capsys.readouterr().err
+
+
 def test_the_sampler_loads_no_torch():
     code = "import smoothrate as sr; sr.sample_data(sr.sample_target(sr.Mixed([[1]]), 4), 9)"
     assert modules_loaded_by("-c", code)[1] & {"numba", "torch"} == {"numba"}

@@ -8,7 +8,7 @@ import pytest
 
 import grokadd
 import smoothrate
-from grokadd.config.settings import Settings as RunSettings
+from grokadd.runs.recipes import Settings as RunSettings
 from smoothrate.experiments.settings import SPACE_SETTINGS, Settings
 
 RELEASED = {

@@ -9,7 +9,7 @@ from support import FIXTURES, call
 
 import grokadd as ga
 import smoothrate as sr
-from grokadd.studies.design import design_for
+from grokadd.paper.design import design_for
 from smoothrate.estimators.searched.options import SearchOptions
 
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
@@ -103,7 +103,7 @@ def test_a_piecewise_target_opens(stored):
 def test_a_study_and_an_approximation_open(stored):
     design = design_for(stored / "study", "depth", {})
     assert design.held == ("depth", "tokens")
-    assert {(plan.steps, plan.recipe.lr) for plan in design.plans(design.asked).values()} == {
+    assert {(plan.steps, plan.optimizer.lr) for plan in design.plans(design.asked).values()} == {
         (1600, 0.008)
     }
     folder = stored / "approximation"

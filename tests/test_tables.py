@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grokadd.readers.matrix_file import read_matrix
+from grokadd.geometry.matrix_file import read_matrix
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import read_config
 from smoothrate._runkit.tables import read_table

@@ -6,39 +6,35 @@ from smoothrate._runkit.checks import InputError, check_choice, check_integer, c
 
 ARCHITECTURES = ("paper", "prenorm", "bare")
 EMBEDDING_SCALES = ("none", "sqrt", "tutorial")
+SIZES = ("width", "layers", "heads", "ffn")
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 64, 60_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """Everything that `Transformer` and the fused engine need to know of a model's shape.
+class ModelSettings:
+    width: int = 64
+    """Model width, a multiple of the number of heads."""
+    layers: int = 4
+    """Transformer layers."""
+    heads: int = 4
+    """Attention heads in each layer."""
+    ffn: int | None = None
+    """Width of the feed-forward layers; by default four times the model's."""
+    dropout: float = 0.0
+    """Dropout probability; by default the recipe's."""
+    embedding_scale: str = "none"
+    """none; sqrt, to multiply the token embeddings by √width, as Vaswani et al. do; or tutorial, to
+    start them uniform in ±0.1 as well, as PyTorch's tutorial does. By default the recipe's."""
+    architecture: str = "prenorm"  # `transformer.py` describes the three
+    position_spread: float = 0.5  # the positions' initial deviation, under "prenorm"
 
-    Arguments:
-        vocabulary: The number of token ids.
-        max_length: The number of positions.
-        width: The size of the residual stream, a multiple of `heads`.
-        layers: The number of layers.
-        heads: Attention heads in each layer.
-        ffn: The width of the feed-forward layers; by default four times `width`.
-        architecture: "paper" (post-norm, sinusoidal positions), "prenorm" (learned positions) or
-            "bare" (learned positions, no norms, ReLU).
-        dropout: The probability of dropping an activation in training.
-        position_spread: The initial deviation of the positions, under "prenorm".
-        embedding_scale: "none"; "sqrt", which multiplies each token's vector by √width, as Vaswani
-            et al. do; or "tutorial", which also starts the table uniform in ±0.1, as PyTorch's
-            transformer tutorial does.
-    """
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ModelSettings):
+    """All that `Transformer` and the engines need: the settings, and the sizes of the task."""
 
     vocabulary: int
     max_length: int
-    width: int
-    layers: int
-    heads: int = 4
-    ffn: int | None = None
-    architecture: str = "prenorm"
-    dropout: float = 0.0
-    position_spread: float = 0.5
-    embedding_scale: str = "none"
 
     def __post_init__(self) -> None:
         check_integer("heads", self.heads, 1, MAX_WIDTH)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.task import Sequences
 from smoothrate._runkit.threads import limit_threads, training_team
 
 _SCORING_BATCH = 4096

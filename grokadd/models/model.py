@@ -1,4 +1,4 @@
-"""What training and scoring ask of a model."""
+"""What training and scoring ask of a model, and its parameters as one vector."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,3 +56,34 @@ class Model(nn.Module):
             ParameterGroup("embedding", "embedding", list(self.embedding.parameters())),
             ParameterGroup("other", "other", others),
         ]
+
+
+class FlatLayout:
+    """Parameters lie end to end, group after group, with the "matrix" groups first."""
+
+    def __init__(self, model: Model) -> None:
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        groups = sorted(model.parameter_groups(), key=lambda group: group.role != "matrix")
+        self.shapes: dict[str, torch.Size] = {}
+        self.spans: dict[str, slice] = {}  # of each group
+        self.size = 0
+        for group in groups:
+            start = self.size
+            self.shapes |= {names[parameter]: parameter.shape for parameter in group.parameters}
+            self.size += sum(parameter.numel() for parameter in group.parameters)
+            self.spans[group.name] = slice(start, self.size)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of `flat`, whose leading dimensions are kept."""
+        parts = flat.split([shape.numel() for shape in self.shapes.values()], dim=-1)
+        pairs = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.unflatten(-1, shape) for (name, shape), part in pairs}
+
+    def gather(self, models: Sequence[Model]) -> Tensor:
+        """Move the models' parameters into the rows of one matrix, where they then live."""
+        flat = torch.empty(len(models), self.size, device=models[0].device)
+        for model, row in zip(models, flat, strict=True):
+            for name, view in self.views(row).items():
+                parameter = model.get_parameter(name)
+                parameter.data = view.copy_(parameter.data)
+        return flat

@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from grokadd.models.fused.products import add_gradients, multiply, tile_for
-from grokadd.models.fused.scratch import Scratch, ThreadScratch
+from grokadd.models.fused.products import Scratch, ThreadScratch, add_gradients, multiply, tile_for
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.task import Sequences
 from smoothrate._runkit.jit import kernel
 from smoothrate._runkit.simd import lanes, load, store, total, zeros
 from smoothrate._runkit.threads import ThreadTeam

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from grokadd.models.model import Model, ParameterGroup
-from grokadd.tasks.sequences import Sequences
-from grokadd.tasks.task import Task
+from grokadd.tasks.task import Sequences, Task
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.seeds import seeded
 

@@ -5,7 +5,7 @@ from numbers import Integral
 
 import numpy as np
 
-from grokadd.tasks.names import SPLITS
+from grokadd.tasks.settings import SPLITS
 from grokadd.tasks.splits import split_problems, stacked
 from grokadd.tasks.task import Problems, Task
 from smoothrate._runkit.checks import InputError, check_integer

@@ -9,10 +9,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from grokadd.tasks.names import CELLS, IMBALANCED_MIX
+from grokadd.tasks.addition import ThreeDigits
+from grokadd.tasks.settings import CELLS, IMBALANCED_MIX
 from grokadd.tasks.spelling import BEYOND, Spelled
 from grokadd.tasks.task import Marks, Problems, exact_integers
-from grokadd.tasks.three_digits import ThreeDigits
 from smoothrate._runkit.seeds import derive_seed
 
 _PLACES = {"train": range(8), "validation": range(8, 9), "test": range(9, 10)}

@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.tasks.names import MAX_MODULUS, SIGNS
 from grokadd.tasks.questions import parse_question
-from grokadd.tasks.sequences import Tokens
+from grokadd.tasks.settings import MAX_MODULUS, SIGNS
 from grokadd.tasks.splits import shuffled_pairs
-from grokadd.tasks.task import Answers, Problems, Task
+from grokadd.tasks.task import Answers, Problems, Task, Tokens
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 
 

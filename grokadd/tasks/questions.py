@@ -2,9 +2,14 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from grokadd.tasks.names import OPERANDS, SIGNS
+import numpy as np
+
+from grokadd.tasks.settings import OPERANDS, SIGNS
+from grokadd.tasks.task import GAP, Problems, Sequences, Task, as_array, exact_integers, join
 from smoothrate._runkit.checks import InputError
 
 _SPELLINGS = str.maketrans("−–×xX·÷", "--****/")
@@ -36,3 +41,53 @@ def parse_question(text: object, operation: str, limit: int = OPERANDS) -> Quest
                 f"{operand} in {text!r} is outside the trained range; use 0 to {limit - 1:,}"
             )
     return Question(a, b, int(match[4].replace(",", "")) if match[4] else None)
+
+
+@dataclass(frozen=True)
+class TypedProblems:
+    task: Task
+    operands: Problems
+    answers: list[int | None]  # as typed, right or wrong
+
+    def encode(self) -> Sequences:
+        """Each prompt, followed by the reply that spells its typed answer if it has one."""
+        task = self.task
+        if not len(self.operands):
+            raise InputError("problems is empty; give at least one")
+        numbers = exact_integers(answer or 0 for answer in self.answers)
+        answered = np.array([answer is not None for answer in self.answers])
+        replies = np.where(answered[:, None], as_array(task.replies(self.operands, numbers)), GAP)
+        sequences = join(task.prompts(self.operands), replies, task.pad_token)
+        if sequences.tokens.shape[1] > task.max_length:
+            raise InputError(
+                f"the answer {self.answers[sequences.stop.argmax()]} does not fit in the model's "
+                f"{task.max_length} positions; give a shorter one"
+            )
+        return sequences
+
+
+def parse_text(task: Task, text: str) -> tuple[tuple[int, ...], int | None]:
+    """`task.parse`. A user's own may leave bad text to `int`, which raises a plain `ValueError`."""
+    try:
+        return task.parse(text)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{text!r} is not a problem ({error}); write it as {type(task).__name__}.parse reads it"
+        ) from None
+
+
+def read_typed(task: Task, problems: Iterable[str]) -> TypedProblems:
+    if isinstance(problems, str) or not isinstance(problems, Iterable):
+        raise InputError(f"problems is {problems!r}; give a list, such as ['123+45']")
+    parsed = [parse_text(task, text) for text in problems]
+    operands = exact_integers(operands for operands, _ in parsed)
+    answers = [answer for _, answer in parsed]
+    operands = operands.reshape(-1, len(task.operand_names))
+    if len(operands) and (as_array(task.prompts(operands)) >= task.vocabulary).any():
+        raise InputError(
+            f"a problem needs a token outside the vocabulary of {task.vocabulary}; keep to the "
+            "trained range"
+        )
+    return TypedProblems(task, operands, answers)

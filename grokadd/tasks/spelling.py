@@ -11,10 +11,10 @@ its position from problem to problem. Written-out steps run from the units up, e
 from collections.abc import Sequence
 
 from grokadd.tasks import tokens as pairs
-from grokadd.tasks.names import ANSWERS, MAX_DIGITS, MAX_SEQUENCE, TOKENS
+from grokadd.tasks.addition import OPERATORS
 from grokadd.tasks.questions import parse_question
+from grokadd.tasks.settings import ANSWERS, MAX_DIGITS, MAX_SEQUENCE, TOKENS
 from grokadd.tasks.task import Answers, Problems, Task, exact_integers
-from grokadd.tasks.three_digits import OPERATORS
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 
 BEYOND = 2  # digits past the trained length that the model has positions for, and is scored on

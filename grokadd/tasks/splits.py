@@ -6,9 +6,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.tasks.names import CELLS, OPERANDS
-from grokadd.tasks.sequences import Sequences
-from grokadd.tasks.task import Count, Marks, Problems, Task, count
+from grokadd.tasks.settings import CELLS, OPERANDS
+from grokadd.tasks.task import Count, Marks, Problems, Sequences, Task, count
 
 Grouped = dict[str, Problems]  # by group, in the order of the task's groups
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from grokadd.tasks.names import DIRECTIONS
-from grokadd.tasks.sequences import GAP, Tokens
+from grokadd.tasks.settings import DIRECTIONS
+from grokadd.tasks.task import GAP, Tokens
 from smoothrate._runkit.checks import check_choice, check_integer
 
 NUMBER_TOKENS = 100

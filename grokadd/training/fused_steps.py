@@ -5,13 +5,12 @@ import torch
 from torch import Tensor
 
 from grokadd.models.fused.engine import FusedEngine
-from grokadd.models.fused.products import multiply_each, tile_for
-from grokadd.models.fused.scratch import ThreadScratch
-from grokadd.training.flat_optimizer import FlatOptimizer
+from grokadd.models.fused.products import ThreadScratch, multiply_each, tile_for
 from grokadd.training.optimizer import (
     ITERATIONS,
     QUINTIC,
     SMALLEST_NORM,
+    FlatOptimizer,
     Optimizer,
     orthogonalise_any,
 )
@@ -65,4 +64,4 @@ class FusedStepper:
             losses[index] = loss / step.scored_tokens
             gradient /= step.scored_tokens
             self.optimizer.step(gradient[None], torch.tensor([[step.lr]]), self.engine.each)
-        return torch.from_numpy(losses).sum()
+        return torch.from_numpy(losses).double().sum()

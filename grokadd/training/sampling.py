@@ -11,9 +11,10 @@ from typing import Protocol
 
 import numpy as np
 
-from grokadd.config.plan import RunPlan
-from grokadd.tasks.splits import Grouped, only, stacked
+from grokadd.tasks.settings import TaskSettings
+from grokadd.tasks.splits import Grouped, split_problems, stacked
 from grokadd.tasks.task import Problems, Task, sorting_order
+from grokadd.training.settings import TrainingSettings
 
 
 class Sampler(Protocol):
@@ -106,21 +107,19 @@ class FreshDraws:
         return _sorted(np.concatenate(drawn))
 
 
-def make_sampler(plan: RunPlan, cells: tuple[str, ...], seed: int, origin: int = 0) -> Sampler:
-    """The sampler that the plan's recipe asks for, over the training problems of `cells`.
-
-    Its step 0 is the run's step `origin`.
-    """
-    task, recipe = plan.task, plan.recipe
-    every_weight = zip(task.groups, recipe.cell_weights or [1.0] * len(task.groups), strict=True)
-    weights = {cell: weight for cell, weight in every_weight if cell in cells}
+def make_sampler(
+    task: Task, data: TaskSettings, training: TrainingSettings, seed: int, origin: int = 0
+) -> Sampler:
+    """Over the training problems of `data`. Its step 0 is the run's step `origin`."""
+    every_weight = zip(task.groups, training.cell_weights or [1.0] * len(task.groups), strict=True)
+    weights = {cell: weight for cell, weight in every_weight if cell in data.cells}
     if task.drawn:
-        return FreshDraws(task, weights, recipe.batch, plan.settings.split_seed, seed)
-    problems = only(plan.problems("train"), cells)
-    if recipe.cell_weights is None:
-        return ShuffledEpochs(stacked(problems), recipe.batch, seed)
-    early = WeightedCells(problems, weights, recipe.batch, recipe.group, seed)
-    if recipe.late_cell_weights is None:
+        return FreshDraws(task, weights, training.batch, data.split_seed, seed)
+    problems = split_problems(task, "train", data.split_seed, data.cells, data.train_fraction)
+    if training.cell_weights is None:
+        return ShuffledEpochs(stacked(problems), training.batch, seed)
+    early = WeightedCells(problems, weights, training.batch, training.group, seed)
+    if training.late_cell_weights is None:
         return early
-    late = early.reweighted(dict(zip(task.groups, recipe.late_cell_weights, strict=True)))
-    return Switching(early, late, round((1 - recipe.late_share) * plan.steps) - origin)
+    late = early.reweighted(dict(zip(task.groups, training.late_cell_weights, strict=True)))
+    return Switching(early, late, round((1 - training.late_share) * training.steps) - origin)

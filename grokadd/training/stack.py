@@ -1,9 +1,11 @@
 """Train a stack of models in steps of fixed shapes that read nothing back from the device.
 
-On a GPU even a single run is a stack, of one.
+On a GPU even a single run is a stack, of one. Its step is replayed as a CUDA graph, which launches
+its hundreds of small operations at once.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,16 +13,73 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from grokadd.config.plan import RunPlan
 from grokadd.models.engines import UNSCORED, uses_bfloat16
 from grokadd.models.model import Model
 from grokadd.models.stacked import StackedTransformer
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.splits import stacked
-from grokadd.training.flat_optimizer import FlatOptimizer
-from grokadd.training.graphs import CHECKED_STEPS, Capture, Work, checked_replay
-from grokadd.training.optimizer import Optimizer
+from grokadd.tasks.task import Problems, Task
+from grokadd.training.optimizer import FlatOptimizer, Optimizer
 from grokadd.training.steps import Step
+
+_log = logging.getLogger(__name__)
+CHECKED_STEPS = 3
+_TOLERANCE = 0.1  # of a tensor's change; a GPU sums in no fixed order, and Muon magnifies that
+
+Work = Callable[[], object]
+Capture = Callable[[Work], Work]
+
+
+def capture_cuda_graph(step: Work) -> Work:
+    """The step must keep all its inputs and outputs in tensors that outlive it."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()  # libraries set themselves up for a stream on first use, which cannot be captured
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph.replay
+
+
+def checked_replay(
+    step: Work, capture: Capture, state: Sequence[Tensor], rehearse: Callable[[Work], object]
+) -> Work:
+    """A replay of `step` if it does what `step` does, and else `step` itself.
+
+    Arguments:
+        step: Reads and writes fixed tensors.
+        capture: Records a step. It may run it.
+        state: All that a step changes. It is left as it was.
+        rehearse: Takes a few steps, on different inputs, by the function that it is given.
+    """
+    start = [tensor.clone() for tensor in state]
+
+    def changes(work: Work) -> list[Tensor]:
+        try:
+            rehearse(work)
+            return [
+                (now - then).nan_to_num(0, 0, 0) for now, then in zip(state, start, strict=True)
+            ]
+        finally:
+            torch._foreach_copy_(list(state), start)
+
+    expected = changes(step)
+    try:
+        replay = capture(step)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        _log.warning("note: training without a CUDA graph, whose capture failed: %s", reason)
+        return step
+    finally:
+        torch._foreach_copy_(list(state), start)
+    pairs = zip(changes(replay), expected, strict=True)
+    if any((found - wanted).norm() > _TOLERANCE * wanted.norm() for found, wanted in pairs):
+        _log.warning("note: training without a CUDA graph, whose steps differ from eager ones")
+        return step
+    return replay
+
 
 MOST_SEQUENCES = 32_768  # in a step; CUDA's attention kernels take fewer than 2¹⁶
 _ENCODED_AT_ONCE = 65_536
@@ -31,13 +90,12 @@ def can_stack(model: Model) -> bool:
     return isinstance(model, Transformer) and model.is_stock and not model.config.bare
 
 
-def input_length(plan: RunPlan) -> int:
-    """The most positions that any training batch of the run needs."""
-    if plan.task.drawn:
-        return plan.task.max_length - 1
-    problems = stacked(plan.problems("train"))
+def input_shape(task: Task, problems: Problems, batch: int) -> tuple[int, int]:
+    """The batch, and the most positions that any batch of these training problems needs."""
+    if task.drawn:
+        return batch, task.max_length - 1
     pieces = np.split(problems, range(_ENCODED_AT_ONCE, len(problems), _ENCODED_AT_ONCE))
-    return max(int(plan.task.encode(piece).stop.max()) for piece in pieces)
+    return batch, max(int(task.encode(piece).stop.max()) for piece in pieces)
 
 
 def _varied(tokens: Tensor, seeds: Tensor, rates: Tensor) -> list[Tensor]:
@@ -57,7 +115,7 @@ class Stack:
     Arguments:
         models: Those that `can_stack`, and that a `FlatOptimizer` takes.
         optimizers: One for each model.
-        length: All batches are padded to this many positions.
+        shape: The problems of a batch, and the positions that all are padded to.
         capture: Records the step for replay, on its first use; None for eager steps.
     """
 
@@ -65,10 +123,10 @@ class Stack:
         self,
         models: Sequence[Transformer],
         optimizers: Sequence[Optimizer],
-        length: int,
+        shape: tuple[int, int],
         capture: Capture | None = None,
     ) -> None:
-        count, device, batch = len(models), models[0].device, optimizers[0].recipe.batch
+        count, device, (batch, length) = len(models), models[0].device, shape
         self.network = StackedTransformer(models[0].config, batch, length, device)
         self.optimizer = FlatOptimizer(models, optimizers)
         self._bfloat16, self._precise = uses_bfloat16(models[0]), models[0].precise_loss
@@ -76,7 +134,7 @@ class Stack:
         self._tokens = torch.zeros(count, 2, batch, length, dtype=torch.int32, device=device)
         self._seeds = torch.zeros(count, dtype=torch.int32, device=device)
         self._lr = torch.zeros(count, 1, device=device)
-        self._losses = torch.zeros(count, device=device)
+        self._losses = torch.zeros(count, dtype=torch.float64, device=device)
         self._capture = capture
         self._work: Work | None = None if capture else self.step
 

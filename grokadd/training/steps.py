@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from grokadd.models.engines import Engine
-from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.task import Sequences
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.ranks import Ranks
 
@@ -28,7 +28,10 @@ class Stepper(Protocol):
     """It fixes which parameters are trained, so make another after freezing one."""
 
     def take(self, steps: list[Step]) -> Tensor:
-        """Update the model. Returns this rank's part of the steps' summed mean losses."""
+        """Update the model. Returns this rank's part of the steps' summed mean losses.
+
+        The sum is in float64, so that it does not depend on how steps are cut into blocks.
+        """
 
 
 class _Objective(nn.Module):
@@ -65,4 +68,4 @@ class AutogradStepper:
             (loss * self.ranks.count).backward()  # DDP averages over ranks, and we need the sum
             self.optimizer.step(step.lr, self.engine.each)
             losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        return torch.stack(losses).double().sum()

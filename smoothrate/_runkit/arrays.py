@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.checks import InputError
 
+Floats = NDArray[np.float64]
+
 
 def real_array(name: str, values: Any) -> NDArray[np.float64]:
     try:

@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grokadd.models.flat import FlatLayout
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32
-from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, with_transposes
-from grokadd.models.fused.packing import pack
-from grokadd.models.fused.scratch import Scratch, ThreadScratch
+from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, pack, with_transposes
+from grokadd.models.fused.products import Scratch, ThreadScratch
+from grokadd.models.model import FlatLayout
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.sequences import Sequences
+from grokadd.tasks.task import Sequences
 from smoothrate._runkit.threads import ThreadTeam
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 32, 128  # sequences

@@ -7,16 +7,50 @@ is no longer needed where it can, since that memory is already in the cache.
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grokadd.models.config import ModelConfig
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32, Keys
-from grokadd.models.fused.packing import Rows
-from grokadd.models.fused.products import NOTHING, add_gradients, multiply, tile_for
-from grokadd.models.fused.scratch import Scratch
+from grokadd.models.fused.products import NOTHING, Scratch, add_gradients, multiply, tile_for
+from grokadd.tasks.task import Sequences
 from smoothrate._runkit.simd import Length
+
+
+class Rows(NamedTuple):
+    """The first `scored` rows need logits; they come in reading order, and are never shared."""
+
+    scored: int
+    token: NDArray[np.int32]
+    position: NDArray[np.int32]
+    sequence: NDArray[np.int32]  # a sequence that holds the row
+    paths: NDArray[np.int32]  # (sequences, length): the row of each token
+
+
+def pack(sequences: Sequences, share: bool) -> Rows:
+    """A row for each token that has to be computed: those up to the last that is scored.
+
+    Under a causal mask, sequences that start alike have the same activations there. With `share`,
+    neighbours in a sorted batch have the same rows for their common prefix.
+    """
+    tokens, positions = sequences.tokens, np.arange(sequences.tokens.shape[1])
+    needed = positions < sequences.stop[:, None]
+    context = needed & (positions < sequences.first[:, None])
+    scored, own = needed & ~context, context.copy()
+    if share:
+        alike = context[1:] & context[:-1] & (tokens[1:] == tokens[:-1])
+        own[1:] &= ~np.logical_and.accumulate(alike, axis=1)
+    cells = np.concatenate([np.flatnonzero(scored), np.flatnonzero(own)]).astype(np.int32)
+    paths = np.zeros(tokens.shape, np.int32)
+    paths.reshape(-1)[cells] = np.arange(len(cells))
+    # Context rows are numbered last and in order, so a token shares the largest above it.
+    np.copyto(paths, np.maximum.accumulate(paths, axis=0), where=context)
+    sequence, position = np.divmod(cells, np.int32(len(positions)))
+    return Rows(int(scored.sum()), tokens.take(cells), position, sequence, paths)
+
 
 Arrays = dict[str, Array32]
 Backward = Callable[..., Array32]

@@ -6,6 +6,7 @@ its operands in place, and holds a tile of six rows in registers. Matrices that 
 no tile divides, go to BLAS.
 """
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -15,6 +16,35 @@ from numpy import float32
 from grokadd.models.fused.kernels import Array32, add_bias, add_rows
 from smoothrate._runkit.jit import kernel
 from smoothrate._runkit.simd import Length, element, load, prefetch, store, zeros
+
+_CACHE_LINE = 16  # floats
+
+
+class Scratch:
+    """Memory that a thread reuses from pass to pass; fresh pages cost more than the kernels do."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.float32)
+        self._used = 0
+
+    def reset(self) -> None:
+        if self._used > len(self._memory):
+            memory = np.empty(2 * self._used, np.float32)
+            self._memory = memory[-(memory.ctypes.data // 4) % _CACHE_LINE :]
+        self._used = 0
+
+    def take(self, rows: int, columns: int) -> Array32:
+        start, size = self._used, rows * columns
+        self._used += size + -size % _CACHE_LINE
+        if self._used > len(self._memory):
+            return np.empty((rows, columns), np.float32)
+        return np.ndarray((rows, columns), np.float32, self._memory, 4 * start)
+
+
+class ThreadScratch(threading.local):
+    def __init__(self) -> None:
+        self.own = Scratch()
+
 
 NOTHING, _NO_BIAS = np.empty((0, 0), float32), np.empty(0, float32)
 _LARGEST_MATRIX = 128 * 512  # entries; a larger one leaves the L2 cache

@@ -1,0 +1,58 @@
+"""Rebuild the addition study's published tables and figures from its records."""
+
+import csv
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from grokadd.comparisons.outcomes import pack_records
+from grokadd.comparisons.settings import StudySettings
+from grokadd.paper.design import design_for
+from grokadd.paper.report import CLAIMS, write_report
+from grokadd.paper.running import StudyFolder
+from grokadd.runs.training import Options
+from smoothrate._runkit.jobs import Resources
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS, FIGURES = ROOT / "benchmarks/results/paper", ROOT / "docs/figures"
+# Each stored study, and those of its figures that the manual shows.
+SHOWN = {
+    "study": (
+        "claims",
+        *(f"table-{number}" for number in range(2, 7)),
+        "depth-cells",
+        "curriculum-helix",
+        "cells",
+        "curriculum",
+    ),
+    "planted": ("planted",),
+}
+
+
+def open_study(folder: Path) -> StudyFolder:
+    """With the settings that it has stored, and its records read."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    values = {each.name: config[each.name] for each in fields(StudySettings) if each.name in config}
+    design = design_for(folder, config["studies"][0], values)
+    study = StudyFolder(design, Resources(device="cpu"), Options())
+    study.checked_config()
+    return study
+
+
+def publish() -> None:
+    rows = []
+    for name, figures in SHOWN.items():
+        pack_records(RESULTS / name)
+        with TemporaryDirectory() as scratch:
+            for file in ("config.json", "records.jsonl"):
+                shutil.copy(RESULTS / name / file, scratch)
+            study = open_study(folder := Path(scratch))
+            write_report(study.design, study.outcomes)
+            for figure in figures:
+                shutil.copy(folder / f"{figure}.png", FIGURES / f"{name}-{figure}.png")
+            header, *claims = csv.reader((folder / CLAIMS).read_text("utf-8").splitlines())
+        rows += [row for row in claims if int(row[header.index("seeds")])]
+    with (RESULTS / CLAIMS).open("w", encoding="utf-8", newline="") as table:
+        csv.writer(table, lineterminator="\n").writerows([header, *rows])

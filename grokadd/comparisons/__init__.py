@@ -1,0 +1,1 @@
+"""Sets of runs, and verdicts on them: seeds and sweeps."""

@@ -1,1 +1,0 @@
-"""One training run in a folder, from its settings to its report."""

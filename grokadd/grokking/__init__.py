@@ -1,0 +1,1 @@
+"""When a model learns, and how suddenly: delays, collapses and progress measures."""

@@ -1,0 +1,1 @@
+"""What a model computes: attention, ablations, probes and patching."""

@@ -1,0 +1,1 @@
+"""Kumadaki and Yoshinaga's experiments: their arms, claims, tables and figures."""

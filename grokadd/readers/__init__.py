@@ -1,1 +1,0 @@
-"""Users' matrices and problem lists, and models on the Hugging Face hub."""

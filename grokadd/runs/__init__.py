@@ -1,0 +1,1 @@
+"""One run: its plan, its training, its folder and its report."""

@@ -1,0 +1,292 @@
+"""A run's updates and evaluations, alone or in step with others. It does no I/O."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grokadd.geometry.fit import helix_r2
+from grokadd.grokking.progress import FourierMeasures, cross_entropy, fourier_measures
+from grokadd.models.engines import Engine, TorchEngine
+from grokadd.models.model import Model
+from grokadd.models.scoring import mark, mean_loss
+from grokadd.models.transformer import Transformer
+from grokadd.models.user_model import check_answers
+from grokadd.runs.folder import Checkpoint, Evaluation, Progress, SplitScores, Tensors
+from grokadd.runs.plan import RunPlan
+from grokadd.runs.start import new_model
+from grokadd.tasks.modular import Modular
+from grokadd.tasks.settings import SPLITS
+from grokadd.tasks.splits import only, stacked, trial_sequences
+from grokadd.tasks.task import Marks, Problems, Sequences, count
+from grokadd.training.optimizer import Optimizer
+from grokadd.training.ranks import Ranks
+from grokadd.training.sampling import make_sampler
+from grokadd.training.stack import Capture, Stack, can_stack, capture_cuda_graph, input_shape
+from grokadd.training.steps import AutogradStepper, Step, Stepper
+from smoothrate._runkit.seeds import derive_seed
+
+BLOCK = 10  # steps between two looks at the loss and at signals
+PROBES = 200  # problems of each cell and split, at an evaluation
+STOP_EPOCHS, STOP_GAIN = 50, 1e-5
+
+
+def has_stalled(losses: list[float], window: int) -> bool:
+    """Whether the last `window` losses improve on the `window` before by less than `STOP_GAIN`."""
+    if len(losses) < 2 * window:
+        return False
+    return bool(np.mean(losses[-2 * window : -window]) - np.mean(losses[-window:]) < STOP_GAIN)
+
+
+def _has_finite_losses(row: Evaluation) -> bool:
+    losses = [scores.get("loss", 0) for scores in (row["train"], row["validation"], row["test"])]
+    return math.isfinite(sum(losses) + row.get("restricted_loss", 0))
+
+
+class Trainer:
+    def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks, graphs: bool = True) -> None:
+        self.graphs = graphs
+        self.plan, self.training, self.task = plan, plan.training, plan.task
+        self.engine, self.model, self.ranks = engine, engine.model, ranks
+        self.optimizer = Optimizer(self.model, plan.optimizer)
+        self.progress = Progress(produced_by=plan.stamp())
+        self.embeddings: Tensors = {}
+        self.splits = {split: plan.problems(split) for split in SPLITS}
+        self.probes = {
+            split: {
+                cell: problems[: self.task.probes or PROBES] for cell, problems in cells.items()
+            }
+            for split, cells in self.splits.items()
+        }
+        self._phase = self._origin = 0
+        self._full_batch: Sequences | None = None
+        self.stepper: Stepper | None = None
+
+    def checkpoint(self) -> Checkpoint:
+        weights = dict(self.model.state_dict())
+        return Checkpoint(self.progress, weights, self.optimizer.tensors(), self.embeddings)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.model.load_state_dict(checkpoint.weights)
+        self.optimizer.restore(checkpoint.optimizer)
+        self.progress, self.embeddings = checkpoint.progress, checkpoint.embeddings
+        self.progress.produced_by = self.plan.stamp()
+
+    def _enter_phase(self) -> None:
+        plan = self.plan
+        phase = 2 if 0 < self.training.phase_change <= self.progress.step else 1
+        if phase == self._phase:
+            return
+        self._phase = phase
+        cells = (
+            plan.first_cells if self.progress.step < self.training.phase_change else plan.data.cells
+        )
+        self._origin = self.training.phase_change if phase == 2 else 0
+        seed = derive_seed(self.training.seed, "batches", phase)
+        self.sampler = make_sampler(
+            self.task, replace(plan.data, cells=cells), self.training, seed, self._origin
+        )
+        if self.training.freeze_embedding or (phase == 2 and self.training.curriculum == "frozen"):
+            self.model.embedding.requires_grad_(False)
+        self.stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
+
+    def _block_end(self) -> int:
+        step, plan = self.progress.step, self.plan
+        marks = [(step // size + 1) * size for size in (BLOCK, self.training.eval_every)]
+        return min(mark for mark in (*marks, self.training.phase_change, plan.steps) if mark > step)
+
+    def _prepare(self, steps: range) -> list[Sequences]:
+        problems = np.concatenate([self.sampler.batch(step - self._origin) for step in steps])
+        block, size = (
+            self.task.encode(problems).scoring(self.training.answer_only),
+            self.training.batch,
+        )
+        if (every := self.training.end_every) > 1 and self.task.end_token is not None:
+            turns = np.add.outer(steps, np.arange(size)).ravel()
+            block = block.scoring_last(turns % every == 0)
+        return [block[start : start + size] for start in range(0, len(block), size)]
+
+    def _batches(self, steps: range) -> list[Sequences]:
+        if self._full_batch is None and self.plan.trains_on_all_at_once:
+            (self._full_batch,) = self._prepare(steps[:1])
+        return self._prepare(steps) if self._full_batch is None else [self._full_batch] * len(steps)
+
+    def next_steps(self, limit: int = BLOCK) -> list[Step]:
+        """The next few steps. Whoever takes them adds their number to `progress.step`."""
+        self._enter_phase()
+        steps = range(self.progress.step, self._block_end())[:limit]
+        return [
+            Step(
+                batch=batch,
+                dropout_seed=derive_seed(self.training.seed, "dropout", step),
+                lr=self.plan.optimizer.lr_at(step, self.plan.steps),
+            )
+            for step, batch in zip(steps, self._batches(steps), strict=True)
+        ]
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        return input_shape(self.task, stacked(self.splits["train"]), self.training.batch)
+
+    def _fastest_stepper(self) -> Stepper:
+        engine, alone = self.engine, self.ranks.count == 1
+        if alone and self.ranks.device.type == "cuda" and can_stack(self.model):
+            capture = capture_cuda_graph if self.graphs else None
+            models = [cast(Transformer, self.model)]
+            return Stack(models, [self.optimizer], self.input_shape, capture)
+        if alone and not isinstance(engine, TorchEngine):
+            from grokadd.models.fused.engine import FusedEngine  # numba is slow to load
+            from grokadd.training.fused_steps import FusedStepper
+
+            if isinstance(engine, FusedEngine):
+                return FusedStepper(engine, self.optimizer)
+        return AutogradStepper(engine, self.optimizer, self.ranks)
+
+    def train_block(self, limit: int = BLOCK) -> Tensor:
+        """Take the next few steps. Returns this rank's part of their summed mean losses."""
+        steps = self.next_steps(limit)
+        if self.stepper is None:
+            self.stepper = self._fastest_stepper()
+        loss = self.stepper.take(steps)
+        self.progress.step += len(steps)
+        return loss
+
+    def record_loss(self, loss: float) -> None:
+        self.progress.losses.append(loss)
+        weights = torch.stack([parameter.detach().sum() for parameter in self.model.parameters()])
+        if not math.isfinite(loss + abs(weights.sum().item())):
+            self.progress.ending = "diverged"
+
+    @property
+    def evaluation_due(self) -> bool:
+        step, plan = self.progress.step, self.plan
+        due = step % self.training.eval_every == 0 or step in (
+            self.training.phase_change,
+            plan.steps,
+        )
+        return due and self.progress.ending is None
+
+    @cached_property
+    def _unmirrored_probes(self) -> Marks:
+        return self.plan.unmirrored(stacked(self.probes["test"]))
+
+    def _scores(self, split: str, correct: Marks, counted: Marks | None = None) -> SplitScores:
+        """Of the split's probes, or the `counted` ones. Each stands for its share of its cell."""
+        cells, sizes, start = {}, [], 0
+        for cell, probes in self.probes[split].items():
+            part = slice(start, start := start + len(probes))
+            if len(marks := correct[part] if counted is None else correct[part][counted[part]]):
+                cells[cell] = count(marks)
+                sizes.append(len(self.splits[split][cell]) * len(marks) / len(probes))
+        accuracies = [each["correct"] / each["total"] for each in cells.values()]
+        return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
+
+    def _logits(self, problems: Problems) -> NDArray[np.float32]:
+        return self.engine.logits(self.task.encode(problems))
+
+    def _add_modular_measures(self, row: Evaluation, task: Modular, embedding: Tensor) -> None:
+        for split in ("train", "test"):
+            problems = stacked(self.probes[split])
+            row[split]["loss"] = cross_entropy(self._logits(problems), task.answers(problems))
+        trained = stacked(self.probes["train"])
+        measures = fourier_measures(self._logits, task, embedding.numpy(), trained)
+        cast(FourierMeasures, row).update(measures)
+
+    def _weight_norm(self) -> float:
+        weights = (p.detach().abs() if p.is_complex() else p for p in self.model.parameters())
+        return math.hypot(*(p.detach().double().norm().item() for p in weights))
+
+    @cached_property
+    def _trial(self) -> tuple[Sequences, Model]:
+        """Problems to try a user's model on, and a second model to open its weights in."""
+        return trial_sequences(self.task), new_model(self.plan).to(self.model.device)
+
+    def evaluate(self) -> Progress:
+        """Add a row to the history, and note whether the run ends here."""
+        progress, plan = self.progress, self.plan
+        if plan.user.model is not None:
+            sample, reopened = self._trial
+            check_answers(self.model, self.task, sample, progress.step, reopened)
+        since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
+        embedding = self.model.number_embeddings(self.task.number_tokens)
+        marks = {
+            split: mark(self.engine, self.task, stacked(self.probes[split])) for split in SPLITS
+        }
+        row: Evaluation = {
+            "step": progress.step,
+            "epoch": progress.step / plan.epoch_steps,
+            "phase": self._phase,
+            "loss": sum(progress.losses) / since,
+            "helix_r2": helix_r2(embedding) if embedding.diff(dim=0).any() else 0.0,
+            "weight_norm": self._weight_norm(),
+            "train": self._scores("train", marks["train"]),
+            "validation": self._scores("validation", marks["validation"]),
+            "test": self._scores("test", marks["test"]),
+        }
+        if self._unmirrored_probes.any():
+            row["unmirrored"] = self._scores("test", marks["test"], self._unmirrored_probes)
+        if self.training.early_stop:
+            problems = stacked(only(self.splits["validation"], plan.data.cells))
+            loss = mean_loss(self.engine, self.task, problems, self.training.answer_only)
+            row["validation"]["loss"] = loss
+        if isinstance(self.task, Modular):
+            with np.errstate(all="ignore"):  # divergence is read from the losses
+                self._add_modular_measures(row, self.task, embedding)
+        if not _has_finite_losses(row):
+            progress.ending = "diverged"
+            return progress
+        progress.losses = []
+        progress.history.append(row)
+        self.embeddings[str(progress.step)] = embedding
+        if progress.step == plan.steps:
+            progress.ending = "finished"
+        elif self.training.early_stop:
+            rows = [row for row in progress.history if row["step"] > self.training.phase_change]
+            window = max(
+                1, round(STOP_EPOCHS * max(1, plan.epoch_steps) / self.training.eval_every)
+            )
+            if has_stalled([row["validation"]["loss"] for row in rows], window):
+                progress.ending = "stopped early"
+        return progress
+
+
+Members = tuple[Trainer, ...]
+
+
+class Lockstep:
+    """The trainers may be at different steps. A stack is built anew when its members change."""
+
+    def __init__(self, trainers: Sequence[Trainer], capture: Capture | None) -> None:
+        examples = {each.plan.data: each for each in trainers}
+        self._shape, self._capture = max(each.input_shape for each in examples.values()), capture
+        self._stacks: dict[tuple[bool, Members], Stack] = {}
+
+    def _stack(self, members: Members) -> Stack:
+        models = [cast(Transformer, member.model) for member in members]
+        return Stack(models, [member.optimizer for member in members], self._shape, self._capture)
+
+    def train_block(self, trainers: Sequence[Trainer], limit: int = BLOCK) -> Tensor:
+        """Take as many steps as all can. Returns each trainer's summed mean losses."""
+        steps = {trainer: trainer.next_steps(limit) for trainer in trainers}
+        count, groups = min(map(len, steps.values())), defaultdict(list)
+        for trainer in trainers:  # a curriculum may just have frozen some embeddings
+            groups[trainer.model.embedding.weight.requires_grad].append(trainer)
+        keys = [(free, tuple(members)) for free, members in groups.items()]
+        self._stacks = {key: stack for key, stack in self._stacks.items() if key in keys}
+        losses: dict[Trainer, Tensor] = {}
+        for key in keys:
+            members = key[1]
+            if key not in self._stacks:
+                self._stacks[key] = self._stack(members)
+            summed = self._stacks[key].take_each([steps[member][:count] for member in members])
+            losses.update(zip(members, summed, strict=True))
+        for trainer in trainers:
+            trainer.progress.step += count
+        return torch.stack([losses[trainer] for trainer in trainers])

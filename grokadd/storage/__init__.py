@@ -1,1 +1,0 @@
-"""Checkpoints, and runs read back from their folders."""

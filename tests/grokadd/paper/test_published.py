@@ -1,0 +1,79 @@
+"""The published studies can be taken up from their records, and the manual quotes them rightly."""
+
+import csv
+import re
+from functools import cache
+
+import pytest
+from support import ROOT
+
+from benchmarks.paper import CLAIMS, RESULTS, SHOWN, open_study
+from grokadd.paper.catalogue import STUDIES
+from grokadd.paper.report import judge_study, run_row
+
+pytestmark = pytest.mark.slow
+
+
+@cache
+def stored(name):
+    return open_study(RESULTS / name)
+
+
+def published():
+    return list(csv.DictReader((RESULTS / CLAIMS).read_text("utf-8").splitlines()))
+
+
+def test_the_published_verdicts_follow_from_the_records():
+    verdicts = [v for s in map(stored, SHOWN) for v in judge_study(s.design, s.outcomes)]
+    verdicts, rows = [found for found in verdicts if found["seeds"]], published()
+    names = ("claim", "recipe", "verdict", "at_budget")
+    assert [[v[name] for name in names] for v in verdicts] == [[r[n] for n in names] for r in rows]
+    for end in ("low", "median", "high"):
+        expected = [float(row[end]) if row[end] else None for row in rows]
+        assert [found[end] for found in verdicts] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/grokadd/results.md"])
+def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page):
+    lines = re.findall(r"^\| (\d+) \|(.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+    shown = {number: re.findall(r"\*\*(.*?)\*\*", line) for number, line in lines}
+    rows = [
+        r for r in published() if r["number"] and (r["recipe"], r["budget"]) == ("study", "6400")
+    ]
+    assert len(rows) == 13
+    assert shown == {row["number"]: [row["verdict"]] for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("study", "table", "label", "row", "arm", "column", "theirs"),
+    [
+        ("depth", 2, "on 2d+2d", "(32, 16)", "32x16", "2d+2d", [100.0]),
+        ("depth", 2, "on all cells", "(32, 8)", "32x8", "accuracy", [10.25]),
+        ("depth", 2, "squared error", "(64, 4)", "64x4", "mse", [2.03]),
+        ("cells", 3, "sharpness", "3d+3d (medium)", "3d+3d", "sharpness", []),
+        ("cells", 4, "R²", "3d+2d", "3d+2d", "r2_paper", [0.274]),
+        ("cells", 4, "importance", "mix", "mix", "importance", [1.65]),
+        ("curriculum", 5, "accuracy", "frozen", "frozen", "accuracy", [98.42]),
+        ("curriculum", 6, "at once", "2d+1d", "64x4", "2d+1d", [66.67]),
+        ("curriculum", 6, "free", "1d+2d", "free", "1d+2d", [23.44]),
+    ],
+)
+def test_a_drawn_table_puts_each_seed_and_the_papers_value_in_their_row(
+    study, table, label, row, arm, column, theirs
+):
+    study = STUDIES[study]
+    last = {key: run for key, run in stored("study").outcomes.items() if key.budget == 6400}
+    runs = {name: [run for key, run in last.items() if key.arm == name] for name in study.arms}
+    figure = study.figures[f"table-{table}"](runs, study.arms)
+    height = [tick.get_text() for tick in figure.axes[0].get_yticklabels()].index(row)
+    (axes,) = (axes for axes in figure.axes if label in " ".join(axes.get_xlabel().split()))
+
+    def drawn(kind):
+        lines = (line.get_xydata() for line in axes.lines if line.get_label() == kind)
+        return [x for points in lines for x, y in points if abs(y - height) < 0.5]
+
+    scale = 100 if axes.get_xlabel().endswith("%") else 1
+    listed = [run_row(key, run) for key, run in last.items() if key.arm == arm]
+    assert len(listed) >= 6
+    assert drawn("one seed") == pytest.approx([scale * float(r[column]) for r in listed])
+    assert drawn("the paper") == theirs
