@@ -72,7 +72,7 @@ def _sweep(flags: Flags, resources: "Resources") -> "Sweep":
     from grokadd.comparisons.sweep import Sweep
     from grokadd.runs.training import Options
 
-    return Sweep(grid, resources, Options(graphs=not flags.no_graphs))
+    return Sweep(grid, resources, Options(graphs=not flags.no_graphs, figures=False))
 
 
 def _study(flags: Flags, resources: "Resources") -> "StudyFolder":
@@ -84,7 +84,7 @@ def _study(flags: Flags, resources: "Resources") -> "StudyFolder":
     from grokadd.runs.training import Options
 
     piece = flags.only_seeds, flags.only_arms, flags.only_budgets
-    options = Options(graphs=not flags.no_graphs)
+    options = Options(graphs=not flags.no_graphs, figures=False)
     return StudyFolder(design, resources, options, flags.most_repeats, *piece)
 
 

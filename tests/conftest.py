@@ -41,12 +41,12 @@ def quick_ending(monkeypatch):
         return rows[:200] if split == "test" else rows
 
     monkeypatch.setattr(ThreeDigits, "problems", fewer)
-    monkeypatch.setattr("grokadd.runs.training.write_report", lambda run: None)
+    monkeypatch.setattr("grokadd.runs.training.write_report", lambda *_: None)
 
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("grokadd.runs.training.write_report", lambda run: None)
+    monkeypatch.setattr("grokadd.runs.training.write_report", lambda *_: None)
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ def train_branches(runs: Runs, device: str, options: Options) -> None:
 def _branches_of(runs: Runs) -> list[Runs]:
     groups: dict[object, Runs] = defaultdict(dict)
     for folder, plan in sorted(runs.items(), key=lambda run: run[1].steps):
-        groups[tuple((plan.values | {"steps": None}).values())][folder] = plan
+        # A user's parts may look at the number of steps, so such a run shares none.
+        key = folder if plan.code else tuple((plan.values | {"steps": None}).values())
+        groups[key][folder] = plan
     places = {folder: place for place, folder in enumerate(runs)}
     return sorted(groups.values(), key=lambda group: places[next(iter(group))])
 

@@ -29,6 +29,13 @@ def median_interval(margins: Margins) -> tuple[float, float]:
     return lows[rank - 1], highs[-rank]
 
 
+def exact_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The median's interval of at least 95%, at one look. Under six values it has no ends."""
+    count, ordered = len(values), sorted(values)
+    rank = sum(bdtr(below, count, 0.5) <= ERROR_RATE / 2 for below in range(count))
+    return (ordered[rank - 1], ordered[-rank]) if rank else (-math.inf, math.inf)
+
+
 def sign_test(agreeing: int, seeds: int) -> float:
     """The chance that so many seeds agree, or more, if each does so half the time."""
     return float(bdtr(seeds - agreeing, seeds, 0.5))

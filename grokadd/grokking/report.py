@@ -195,11 +195,7 @@ def learning_section(
             "answer the others from memory; a cell that has none is judged on all. The last two "
             "columns give their number, and the test midpoint with the others counted too."
         )
-    figure = "![accuracy by cell](accuracy.png)"
-    if isinstance(task, Modular):
-        figure = f"![progress measures](progress.png)\n\n{measures_note(task)}"
     return (
-        f"## Learning\n\n{figure}\n\n"
         f"Each point scores up to {probes:,} test problems of a cell. "
         + (f"{mirror} " if len(task.operand_names) == 2 else "")
         + "Sharpness is a fitted rise's midpoint over its steps from 10% to 90% of the way. "

@@ -29,6 +29,9 @@ class Engine(Protocol):
     def summed_loss(self, batch: Any, seed: int, offset: int = 0) -> Tensor:
         """The training loss of one batch, which starts at `offset` in the global batch."""
 
+    def training_logits(self, batch: Any, seed: int, offset: int = 0) -> tuple[Tensor, Tensor]:
+        """For another loss: the scored positions' logits, ready for `backward`, and targets."""
+
     def logits(self, sequences: Sequences) -> NDArray[np.float32]:
         """Logits at the scored positions of each sequence, stacked; without dropout."""
 
@@ -58,23 +61,31 @@ class TorchEngine:
         ]
         return torch.from_numpy(np.array(pairs)).to(self.device).long().unbind()
 
-    def summed_loss(self, batch: Tensor, seed: int, offset: int = 0) -> Tensor:
-        inputs, targets = batch
+    def _training_pass(self, inputs: Tensor, seed: int) -> Tensor:
         generator = torch.default_generator
         if self._on_gpu:
             generator = torch.cuda.default_generators[self.device.index]
         callers_state = generator.get_state()
-        generator.manual_seed(seed + offset)
+        generator.manual_seed(seed)
         try:
             with torch.autocast("cuda", torch.bfloat16, enabled=self._mixed):
-                logits = self.model.train()(inputs).flatten(0, 1)
-                if self.model.precise_loss:
-                    logits = logits.double()
-                return functional.cross_entropy(
-                    logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum"
-                )
+                return self.model.train()(inputs)
         finally:
             generator.set_state(callers_state)
+
+    def summed_loss(self, batch: Tensor, seed: int, offset: int = 0) -> Tensor:
+        inputs, targets = batch
+        logits = self._training_pass(inputs, seed + offset).flatten(0, 1)
+        if self.model.precise_loss or self._mixed:
+            logits = logits.double() if self.model.precise_loss else logits.float()
+        return functional.cross_entropy(
+            logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum"
+        )
+
+    def training_logits(self, batch: Tensor, seed: int, offset: int = 0) -> tuple[Tensor, Tensor]:
+        inputs, targets = batch
+        scored = targets != UNSCORED
+        return self._training_pass(inputs, seed + offset)[scored], targets[scored]
 
     @torch.no_grad()
     def device_logits(self, sequences: Sequences) -> Tensor:

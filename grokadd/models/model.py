@@ -1,8 +1,8 @@
 """What training and scoring ask of a model, and its parameters as one vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,24 @@ class Model(nn.Module):
             ParameterGroup("embedding", "embedding", list(self.embedding.parameters())),
             ParameterGroup("other", "other", others),
         ]
+
+
+class ComputedApart(torch.autograd.Function):
+    """Joins a value from the kernels to autograd, so that DDP and optimisers work as usual.
+
+    `backward` takes the value's gradient, and gives one for each of `parameters`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, value: Tensor, backward: Callable[..., Any], *parameters: Tensor
+    ) -> Tensor:
+        ctx.gradients = backward
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *d_value: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients(d_value[0])
 
 
 class FlatLayout:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from grokadd.models.fused.products import Scratch, ThreadScratch, add_gradients, multiply, tile_for
+from grokadd.models.model import ComputedApart
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.task import Sequences
 from smoothrate._runkit.jit import kernel
@@ -212,9 +213,12 @@ class OneQueryEngine:
         return np.concatenate(self.team.each(chunk, range(0, len(rows), _CHUNK)))
 
     def _loss_and_gradients(
-        self, tables: Tables, rows: Indices, targets: Indices
+        self, tables: Tables, rows: Indices, targets: Indices | Array32
     ) -> tuple[float, Tables]:
-        """Each thread has its own values, the largest table, and takes their gradient onward."""
+        """Each thread has its own values, the largest table, and takes their gradient onward.
+
+        `targets` are tokens, or else the logits' gradient under some other loss.
+        """
         (scratch := self._scratch.own).reset()
         values, readout = tables.values(scratch), tables.readout.T.contiguous().numpy()
         d_values = scratch.take(1, values.size).reshape(values.shape)
@@ -229,8 +233,11 @@ class OneQueryEngine:
             part = rows[start : start + _CHUNK]
             hidden, d_hidden = (buffer[: len(part)] for buffer in buffers)
             weights, logits = self._forward(tables, values, part, hidden)
-            d_logits = torch.from_numpy(logits).softmax(dim=1).numpy()
-            loss += _cross_entropy(logits, d_logits, targets[start : start + _CHUNK])
+            if (wanted := targets[start : start + _CHUNK]).ndim == 1:
+                d_logits = torch.from_numpy(logits).softmax(dim=1).numpy()
+                loss += _cross_entropy(logits, d_logits, wanted)
+            else:
+                d_logits = np.pad(wanted, ((0, 0), (0, logits.shape[1] - wanted.shape[1])))
             add_gradients(d_logits, hidden, d_readout, unused, tile)
             multiply(d_logits, readout, d_hidden, tile)
             _attend_backward(
@@ -244,13 +251,40 @@ class OneQueryEngine:
             readout=torch.from_numpy(d_readout).T,
         )
 
+    @property
+    def _trained(self) -> list[Tensor]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
     def summed_loss(self, batch: Sequences, seed: int, offset: int = 0) -> Tensor:
         if (rows := self._rows(batch)) is None:
             return self.general.summed_loss(self.general.batches([batch])[0], seed, offset)
-        tables = self._on_team(lambda: _tables(self.model, int(batch.tokens[0, _OPERANDS])))
+        loss, gradients = self._gradients(batch, rows, batch.tokens[:, _OPERANDS + 1])
+        return ComputedApart.apply(
+            torch.tensor(loss, dtype=torch.float32),
+            lambda d: [d * each for each in gradients],
+            *self._trained,
+        )
+
+    def training_logits(
+        self, batch: Sequences, seed: int, offset: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        if (rows := self._rows(batch)) is None:
+            return self.general.training_logits(self.general.batches([batch])[0], seed, offset)
+        logits = ComputedApart.apply(
+            torch.from_numpy(self.logits(batch)),
+            lambda d_logits: self._gradients(batch, rows, d_logits.numpy())[1],
+            *self._trained,
+        )
+        return logits, torch.from_numpy(batch.targets()).long()
+
+    def _gradients(
+        self, batch: Sequences, rows: Indices, targets: Indices | Array32
+    ) -> tuple[float, Sequence[Tensor]]:
+        equals = int(batch.tokens[0, _OPERANDS])
+        tables = self._on_team(torch.enable_grad()(lambda: _tables(self.model, equals)))
         fixed = Tables(*(table.detach() for table in tables))
         order = np.argsort(rows[:, 1] // _TILE, kind="stable")
-        rows, targets = rows[order], batch.tokens[order, _OPERANDS + 1]
+        rows, targets = rows[order], targets[order]
         size = max(_CHUNK, -(-len(rows) // self.team.size))
         (loss, d_tables), *others = self.team.each(
             lambda at: self._loss_and_gradients(fixed, rows[at:][:size], targets[at:][:size]),
@@ -259,9 +293,4 @@ class OneQueryEngine:
         for other_loss, other_gradients in others:
             loss += other_loss
             torch._foreach_add_(d_tables, other_gradients)
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        gradients = self._on_team(lambda: torch.autograd.grad(tables, trained, d_tables))
-        # A sum with these gradients and the value 0, so that DDP and optimisers work as usual.
-        pairs = zip(trained, gradients, strict=True)
-        linear = torch.stack([weight.flatten() @ d.flatten() for weight, d in pairs]).sum()
-        return linear - linear.detach() + loss
+        return loss, self._on_team(lambda: torch.autograd.grad(tables, self._trained, d_tables))

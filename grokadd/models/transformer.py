@@ -13,13 +13,18 @@ The embedding always starts random and untied: nothing tells the model a token's
 Activations pass through hook points, which have TransformerLens's names and shapes.
 """
 
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from grokadd.models.config import ModelConfig
+from grokadd.models.config import ModelConfig, ModelSettings
 from grokadd.models.model import Model, ParameterGroup
+from grokadd.tasks.task import Task
 from smoothrate._runkit.seeds import seeded
+from smoothrate._runkit.settings import build
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -52,6 +57,10 @@ class FeedForwardPoints(nn.Module):
         super().__init__()
         self.hook_pre = HookPoint()  # (batch, position, feed-forward width), before GELU or ReLU
         self.hook_post = HookPoint()  # and after it
+
+
+# The settings of the run whose factory is being called.
+RUNS_MODEL: ContextVar[ModelSettings] = ContextVar("RUNS_MODEL")
 
 
 def sinusoidal_positions(length: int, width: int) -> Tensor:
@@ -131,12 +140,24 @@ class Layer(nn.Module):
 
 
 class Transformer(Model):
-    """Maps tokens (batch, length) to next-token logits (batch, length, vocabulary)."""
+    """The built-in model: tokens (batch, length) to next-token logits (batch, length, vocabulary).
+
+    Give a subclass to `train` as `model`, and it takes the run's recipe, sizes and optimiser. To
+    wrap it, call `Transformer(task)` in your factory.
+
+    Arguments:
+        task: Gives the vocabulary and the longest sequence.
+        settings: Any of width, layers, heads, ffn, dropout and embedding_scale. By default they
+            are those of the run that builds it.
+    """
 
     positions: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, task: Task | ModelConfig, **settings: Any) -> None:
         super().__init__()
+        sizes = {"vocabulary": task.vocabulary, "max_length": task.max_length}
+        usual = task if isinstance(task, ModelConfig) else RUNS_MODEL.get(ModelSettings())
+        config = build(ModelConfig, vars(usual) | sizes | settings)
         self.config, self.width = config, config.width
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         if config.prenorm or config.bare:

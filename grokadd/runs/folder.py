@@ -22,7 +22,7 @@ from grokadd import upgrade
 from grokadd.grokking.progress import FourierMeasures
 from grokadd.models.scoring import Scores
 from grokadd.runs.plan import KIND, RunPlan
-from grokadd.runs.user_code import CONFIG_KEYS
+from grokadd.runs.user_code import CONFIG_KEYS, OPENED_WITH
 from grokadd.tasks.task import Count
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import CONFIG, RESULT, check_stamp, read_config
@@ -281,7 +281,9 @@ def read_kept(folder: Path, step: object) -> Tensors:
 
 
 def has_own_code(folder: Path) -> bool:
-    return not read_config(folder / CONFIG, KIND).keys().isdisjoint(CONFIG_KEYS.values())
+    return (
+        not read_config(folder / CONFIG, KIND).keys().isdisjoint(map(CONFIG_KEYS.get, OPENED_WITH))
+    )
 
 
 def last_snapshot(folder: Path) -> NDArray[np.float32]:

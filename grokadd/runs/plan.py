@@ -11,7 +11,7 @@ import numpy as np
 from grokadd import upgrade
 from grokadd.models.config import SIZES, ModelConfig
 from grokadd.runs.recipes import MODULAR, PAPER, RECIPES, WITHOUT_CELLS, Recipe, Settings
-from grokadd.runs.user_code import BUILT_IN, CONFIG_KEYS, UserCode
+from grokadd.runs.user_code import BUILT_IN, CONFIG_KEYS, STEP_PARTS, UserCode
 from grokadd.tasks.catalogue import PAIR_FRACTION, task_for
 from grokadd.tasks.lineage import TrainingSet, held_by, held_out, training_set
 from grokadd.tasks.settings import CELLS, SPELLING, TASK, TaskSettings
@@ -22,6 +22,7 @@ from grokadd.training.settings import (
     MAX_EVALUATIONS,
     MAX_FULL_BATCH,
     MAX_STEPS,
+    OWN_OPTIMIZER,
     PATTERNS,
     OptimizerSettings,
     TrainingSettings,
@@ -111,7 +112,7 @@ class RunPlan:
         sizes = (_training_size(replace(self.data, cells=cells), self.task) for cells in phases)
         if self.task.drawn or training.cell_weights or training.embedding in PATTERNS:
             return True
-        if any(training.batch % size for size in sizes):
+        if training.label_noise or any(training.batch % size for size in sizes):
             return True
         if self.user.model is None:
             return training.from_run is None or self.model.dropout > 0
@@ -121,9 +122,14 @@ class RunPlan:
         return varies_with_seed(self.user.model, self.task, sample, fresh)
 
     @property
+    def code(self) -> tuple[tuple[str, str], ...]:
+        """The hashes of the user's parts."""
+        return tuple((part, record["hash"]) for part, record in self.user.records.items())
+
+    @property
     def but_for_seed(self) -> object:
         """Equal for the seeds of one experiment."""
-        return self.data, self.model, self.optimizer, replace(self.training, seed=0)
+        return self.data, self.model, self.optimizer, replace(self.training, seed=0), self.code
 
     @property
     def weights_seed(self) -> int:
@@ -172,7 +178,9 @@ class RunPlan:
         optimizer, lr, recipe = self.optimizer.optimizer, self.optimizer.lr, self.recipe
         if optimizer == recipe["optimizer"]:
             return None
-        if self.user.model is not None:
+        if optimizer == OWN_OPTIMIZER:
+            return f"your own optimiser is given a learning rate of {lr:g}; lr sets another"
+        if self.user.has_foreign_model:
             return (
                 f"your own model trains with {optimizer} at a learning rate of {lr:g}, not with "
                 f"the recipe's {recipe['optimizer']} at {recipe['lr']:g}; --optimizer and --lr "
@@ -205,14 +213,17 @@ def _with_recipe(request: Request, recipe: Recipe, user: UserCode) -> dict[str, 
     if missing := [name for name in PAPER if name not in recipe]:
         raise InputError(f"the recipe's {missing[0]!r} is missing; add it")
     values = {name: value for name, value in recipe.items() if not (user.task and name in TASK)}
-    if user.model is not None:
+    if user.has_foreign_model:
         values["optimizer"] = "adamw"  # Muon needs to be told which weights are its own
     if request.get("answer") == "steps":
         values["tokens"] = "digit"
     if request.get("modulus") is not None:
         values.setdefault("pair_fraction", PAIR_FRACTION)
     values |= {name: value for name, value in request.items() if value is not None}
-    if request.get("lr") is None and values["optimizer"] != recipe["optimizer"]:
+    if user.optimizer is not None:
+        values["optimizer"] = OWN_OPTIMIZER
+    like = "adamw" if values["optimizer"] == OWN_OPTIMIZER else values["optimizer"]
+    if request.get("lr") is None and like != recipe["optimizer"]:
         values["lr"] = recipe["other_optimizer_lr"]
     return values
 
@@ -258,7 +269,9 @@ def _check_together(plan: RunPlan) -> None:
             f"{len(task.groups)}; choose another recipe"
         )
     # Only the engine for one layer on `a b =` takes a batch of any size in little memory.
-    if training.batch > MAX_BATCH and (plan.user.records or not plan.model.has_one_query):
+    if training.batch > MAX_BATCH and (
+        plan.user.task or plan.user.model or not plan.model.has_one_query
+    ):
         raise InputError(
             f"batch is {training.batch:,}; give at most {MAX_BATCH:,}, or train the modular "
             "recipe's own model, with one layer and no dropout"
@@ -310,7 +323,7 @@ def refuse_idle(request: Request, plan: RunPlan) -> None:
     """Refuse settings that were given to a new run, and that it would ignore."""
     usual, curriculum = asdict(Settings()) | plan.recipe, plan.training.curriculum
     changed = {name for name, value in request.items() if value not in (None, usual[name])}
-    if plan.user.model is not None:
+    if plan.user.has_foreign_model:
         for name in (*SIZES, "dropout", "embedding_scale"):
             if name in changed:
                 raise InputError(
@@ -339,7 +352,8 @@ def plan_from_config(
     if "recipe" in changed:
         raise InputError("recipe differs from the config's, which fixes its values; drop one")
     # Some stored values were only consequences of the ones that change.
-    stale: set[str] = {"lr"} if "optimizer" in changed else set()
+    newly_own = user.optimizer is not None and request.get("optimizer") != OWN_OPTIMIZER
+    stale: set[str] = {"lr"} if "optimizer" in changed or newly_own else set()
     if recipe and recipe.get("batch") is None and changed & _TRAINING_SET:
         stale |= {"batch"} if resolve(request, recipe, user).trains_on_all_at_once else set()
     if "task" in user.records and CONFIG_KEYS["task"] not in config:
@@ -370,7 +384,7 @@ def inherited(request: Request, earlier: RunPlan | None, user: UserCode) -> Requ
     return {name: theirs[name] for name in names if name in theirs}
 
 
-def _with_plain_paths(request: Request) -> Request:
+def with_plain_paths(request: Request) -> Request:
     for name, flag in (("from_run", "from"), ("embedding", "embedding")):
         if (source := request.get(name)) is not None:
             as_path(flag, source)
@@ -381,20 +395,27 @@ def _with_plain_paths(request: Request) -> Request:
     return request
 
 
+def _refuse_other_code(folder: Path, user: UserCode) -> None:
+    if stored := stored_config(folder, KIND):
+        if changes := user.changes(stored):
+            raise InputError(
+                f"{folder} holds a run with other code ({'; '.join(changes.values())}); undo the "
+                "change or give another --out"
+            )
+        user.require(stored, STEP_PARTS if (folder / RESULT).exists() else CONFIG_KEYS)
+
+
 def plan_for(
     folder: Path, request: Request, config: Path | None, user: UserCode = BUILT_IN
 ) -> RunPlan:
     """The plan to follow in `folder`: a new one, or the stored one if the settings agree."""
-    request = _with_plain_paths(request)
-    if (stored := stored_config(folder, KIND)) and (changes := user.changes(stored)):
-        raise InputError(
-            f"{folder} holds a run with other code ({'; '.join(changes.values())}); undo the "
-            "change or give another --out"
-        )
+    request = with_plain_paths(request)
+    _refuse_other_code(folder, user)
 
     def asked(earlier: RunPlan | None) -> RunPlan:
         if config:
-            plan = plan_from_config(read_config(config, KIND), request, user)
+            user.require(repeated := read_config(config, KIND), STEP_PARTS)
+            plan = plan_from_config(repeated, request, user)
         else:
             kept = {earlier.training.recipe: earlier.recipe} if earlier else {}
             plan = resolve(inherited(request, earlier, user) | request, None, user, RECIPES | kept)
@@ -410,5 +431,6 @@ def plan_for(
 
 def checked_plan(folder: Path, plan: RunPlan) -> RunPlan:
     """`plan`, unless `folder` holds a run with other settings."""
+    _refuse_other_code(folder, plan.user)
     read = partial(plan_from_config, user=plan.user)
     return reconcile(folder, KIND, read, lambda earlier: plan)

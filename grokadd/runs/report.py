@@ -9,6 +9,7 @@ from grokadd.geometry.report import helix_summary, verdict_figure, verdict_sente
 from grokadd.grokking.report import (
     accuracy_figure,
     learning_section,
+    measures_note,
     measures_table,
     progress_figure,
 )
@@ -17,6 +18,7 @@ from grokadd.runs.folder import WRONG, RunResult
 from grokadd.runs.plan import RunPlan, resolve
 from grokadd.runs.run import Run, learning_curves
 from grokadd.runs.trainer import PROBES
+from grokadd.runs.user_code import OPENED_WITH, STEP_PARTS
 from grokadd.tasks.addition import ThreeDigits
 from grokadd.tasks.lineage import held_by
 from grokadd.tasks.modular import Modular
@@ -207,16 +209,17 @@ def _write_accuracies(run: Run, test: Scores) -> None:
     write_csv(run.folder / "accuracy.csv", ["by", "group", "correct", "total", "low", "high"], rows)
 
 
-def _draw_learning(run: Run, title: str) -> None:
+def _draw_learning(run: Run, title: str) -> str:
     if isinstance(run.task, Modular):
         save_figure(progress_figure(run.history, title), run.folder / "progress")
-        return
+        return f"![progress measures](progress.png)\n\n{measures_note(run.task)}"
     shares = [line_and_circle_shares(run.embeddings(row["step"])) for row in run.history]
     figure = accuracy_figure(run.history, run.plan.training.phase_change, title, shares)
     save_figure(figure, run.folder / "accuracy")
+    return "![accuracy by cell](accuracy.png)"
 
 
-def write_report(run: Run) -> None:
+def write_report(run: Run, figures: bool = True) -> None:
     plan, result, title = run.plan, _result(run), literal(_title(run))
     settings = plan.settings
     parts = [f"# {plain_text(_title(run))}", summary(run)]
@@ -233,19 +236,26 @@ def write_report(run: Run) -> None:
             "all cells at once with L2R tokens and the `paper` recipe."
         )
     if run.history:
-        _draw_learning(run, title)
         by_cell = {cell: learning_curves(run, (cell,)) for cell in settings.cells}
+        parts += ["## Learning", *([_draw_learning(run, title)] if figures else [])]
         parts.append(learning_section(run.task, run.history, by_cell, run.task.probes or PROBES))
     if test := result["test"]:
         _write_accuracies(run, test)
         if (run.folder / WRONG).exists():
             parts.append(_errors_section(test))
     if helix := result["helix"]:
-        planted = f", embedding {literal(settings.embedding)}" if settings.embedding else ""
-        save_figure(verdict_figure(run.embeddings(), helix, title + planted), run.folder / "helix")
-        section = ["## Helix", embedding_note(run), helix_summary(helix), "![helix](helix.png)"]
-        parts += filter(None, section)
-    own = "".join(f" --{part} MODULE:NAME" for part in plan.user.records)
-    repeat = f"grokadd run --config config.json{own} --out NEW"
-    parts.append(f"Repeat this run with `{repeat}`.")
+        parts += filter(None, ["## Helix", embedding_note(run), helix_summary(helix)])
+        if figures:
+            planted = f", embedding {literal(settings.embedding)}" if settings.embedding else ""
+            figure = verdict_figure(run.embeddings(), helix, title + planted)
+            save_figure(figure, run.folder / "helix")
+            parts.append("![helix](helix.png)")
+    if replaced := [part for part in STEP_PARTS if part in plan.user.records]:
+        parts.append(
+            f"It had its own {' and '.join(replaced)}; give `train` the same to repeat it."
+        )
+    else:
+        own = "".join(f" --{part} MODULE:NAME" for part in OPENED_WITH if part in plan.user.records)
+        parts.append(f"Repeat this run with `grokadd run --config config.json{own} --out NEW`.")
+        parts += [] if figures else ["With `--out .` instead, that command draws its figures."]
     write_atomic(run.folder / REPORT, "\n\n".join(parts) + "\n")

@@ -1,12 +1,12 @@
 """A run, read back from its folder."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -45,14 +45,19 @@ from grokadd.tasks.task import Problems, Sequences, Task
 from grokadd.training.settings import PATTERNS
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
+from smoothrate._runkit.presentation import COLOURS, data_frame, new_figure
 from smoothrate._runkit.storage import DamagedFile
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 MAX_ACTIVATIONS = 2**30
+_CURVES = {"train": "training", "test": "test", "unmirrored": "test, where b, a was not trained"}
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Run:
     """A trained model and its records, as `train` and `load_run` return them.
 
@@ -68,12 +73,41 @@ class Run:
     """
 
     folder: Path
-    model: nn.Module = field(repr=False)
-    history: list[Evaluation] = field(repr=False)
-    result: RunResult | None = field(repr=False)
-    plan: RunPlan = field(repr=False)
-    snapshots: Tensors = field(repr=False)
+    model: nn.Module
+    history: list[Evaluation]
+    result: RunResult | None
+    plan: RunPlan
+    snapshots: Tensors
     step: int
+
+    def __repr__(self) -> str:
+        status = self.result["status"] if self.result else "unfinished"
+        test = self.result and self.result["test"]
+        score = f", test accuracy {test['accuracy']:.2%}" if test else ""
+        about = f"{self.settings.recipe}, step {self.step:,}, {status}{score}"
+        return f"Run({str(self.folder)!r}, {about})"
+
+    def to_frame(self) -> Any:
+        """The history as a pandas DataFrame. A split's column, such as `test`, is its accuracy."""
+
+        def flat(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+            for name, value in row.items():
+                yield name, value["accuracy"] if isinstance(value, dict) else value
+                if isinstance(value, dict) and "loss" in value:
+                    yield f"{name}_loss", value["loss"]
+
+        return data_frame([dict(flat(row)) for row in self.history])
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Training and test accuracy by step, on `ax` or on new axes, which it returns."""
+        ax = ax or new_figure(7, 4).add_subplot()
+        curves = learning_curves(self, self.plan.data.cells)
+        for colour, (name, label) in zip(COLOURS, _CURVES.items(), strict=False):
+            if name in curves:
+                ax.plot(curves["step"], curves[name], color=colour, label=label)
+        ax.set(xlabel="step", ylabel="accuracy", ylim=(-0.02, 1.02))
+        ax.legend(frameon=False)
+        return ax
 
     @property
     def settings(self) -> Any:

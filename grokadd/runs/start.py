@@ -5,6 +5,7 @@ Its folder keeps all that, so that its sources may move or change.
 
 import json
 from collections.abc import Iterator, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from grokadd.geometry.planted import from_matrix, with_pattern
 from grokadd.models.model import Model
-from grokadd.models.transformer import build_model
+from grokadd.models.transformer import RUNS_MODEL, build_model
 from grokadd.models.user_model import check_answers, from_factory, own_module
 from grokadd.runs.folder import (
     MODEL,
     Checkpoint,
+    Evaluation,
     Progress,
     Tensors,
     checksum,
@@ -35,7 +37,8 @@ from grokadd.runs.user_code import CONFIG_KEYS
 from grokadd.tasks.contract import check_problems
 from grokadd.tasks.lineage import TrainingSet, training_set
 from grokadd.tasks.splits import trial_sequences
-from grokadd.training.settings import PATTERNS
+from grokadd.training.own_parts import measure
+from grokadd.training.settings import OWN_OPTIMIZER, PATTERNS
 from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import CONFIG, RESULT
@@ -154,7 +157,12 @@ def new_model(plan: RunPlan) -> Model:
         model = build_model(plan.model, plan.weights_seed)
     else:
         sample = trial_sequences(plan.task)
-        model = from_factory(plan.user.model, plan.task, sample, plan.weights_seed)
+        context = copy_context()
+        context.run(RUNS_MODEL.set, plan.model)
+        model = context.run(from_factory, plan.user.model, plan.task, sample, plan.weights_seed)
+    if plan.training.init_scale != 1:
+        for weight in (each for each in model.parameters() if each.ndim > 1):
+            weight.detach().mul_(plan.training.init_scale)
     model.precise_loss = plan.training.precise_loss
     return model
 
@@ -261,9 +269,14 @@ def check_start(plan: RunPlan) -> None:
     """Refuse a user's task, a user's model or starting weights that training would fail on."""
     if plan.user.task is not None:
         check_problems(plan.task, plan.settings.split_seed)
-    if plan.user.model is None and not plan.has_given_start:
+    if plan.optimizer.optimizer == OWN_OPTIMIZER and plan.user.optimizer is None:
+        raise InputError("optimizer is 'own'; give muon, adamw or, in Python, your optimiser")
+    if not (plan.user.model or plan.user.metrics or plan.has_given_start):
         return
     model = new_model(plan)
+    if taken := plan.user.metrics.keys() & {*Evaluation.__annotations__, "accuracy"}:
+        raise InputError(f"the history has its own {taken.pop()!r}; give your metric another name")
+    measure(plan.user.metrics, model)
     if plan.user.model is not None:
         _check_users_model(plan, model)
     if plan.has_given_start:

@@ -32,6 +32,8 @@ def tensorboard_log(
             scalars = {"loss": row["loss"], "helix_r2": row["helix_r2"]}
             measures: Mapping[str, Any] = row
             scalars |= {name: measures[name] for name in _OPTIONAL if name in row}
+            own = row.keys() - Evaluation.__annotations__.keys()  # a user's metrics
+            scalars |= {name: measures[name] for name in own if measures[name] is not None}
             for split in ("train", "validation", "test"):
                 if "loss" in row[split]:
                     scalars[f"loss/{split}"] = row[split]["loss"]

@@ -16,7 +16,7 @@ from grokadd.geometry.fit import helix_r2
 from grokadd.grokking.progress import FourierMeasures, cross_entropy, fourier_measures
 from grokadd.models.engines import Engine, TorchEngine
 from grokadd.models.model import Model
-from grokadd.models.scoring import mark, mean_loss
+from grokadd.models.scoring import mark, mark_sequences, mean_loss
 from grokadd.models.transformer import Transformer
 from grokadd.models.user_model import check_answers
 from grokadd.runs.folder import Checkpoint, Evaluation, Progress, SplitScores, Tensors
@@ -24,18 +24,20 @@ from grokadd.runs.plan import RunPlan
 from grokadd.runs.start import new_model
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.settings import SPLITS
-from grokadd.tasks.splits import only, stacked, trial_sequences
-from grokadd.tasks.task import Marks, Problems, Sequences, count
+from grokadd.tasks.splits import noisy_answers, only, stacked, trial_sequences
+from grokadd.tasks.task import Answers, Marks, Problems, Sequences, count
 from grokadd.training.optimizer import Optimizer
+from grokadd.training.own_parts import OwnOptimizer, measure, schedule_factor
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
 from grokadd.training.stack import Capture, Stack, can_stack, capture_cuda_graph, input_shape
 from grokadd.training.steps import AutogradStepper, Step, Stepper
-from smoothrate._runkit.seeds import derive_seed
+from smoothrate._runkit.seeds import derive_seed, seeded
 
 BLOCK = 10  # steps between two looks at the loss and at signals
 PROBES = 200  # problems of each cell and split, at an evaluation
 STOP_EPOCHS, STOP_GAIN = 50, 1e-5
+_NOISE_POOL = 10_000  # training problems whose answers serve as noisy labels
 
 
 def has_stalled(losses: list[float], window: int) -> bool:
@@ -50,12 +52,21 @@ def _has_finite_losses(row: Evaluation) -> bool:
     return math.isfinite(sum(losses) + row.get("restricted_loss", 0))
 
 
+def _generalises(row: Evaluation, level: float | None) -> bool:
+    held_out = row["validation"], row.get("unmirrored", row["test"])
+    return level is not None and all(scores["accuracy"] >= level for scores in held_out)
+
+
 class Trainer:
     def __init__(self, plan: RunPlan, engine: Engine, ranks: Ranks, graphs: bool = True) -> None:
         self.graphs = graphs
         self.plan, self.training, self.task = plan, plan.training, plan.task
         self.engine, self.model, self.ranks = engine, engine.model, ranks
-        self.optimizer = Optimizer(self.model, plan.optimizer)
+        self.optimizer, user = Optimizer(self.model, plan.optimizer), plan.user
+        if user.optimizer or user.gradient_filter:
+            with seeded(derive_seed(self.training.seed, "parts")):
+                parts = user.optimizer, user.gradient_filter
+                self.optimizer = OwnOptimizer(self.model, plan.optimizer, *parts)
         self.progress = Progress(produced_by=plan.stamp())
         self.embeddings: Tensors = {}
         self.splits = {split: plan.problems(split) for split in SPLITS}
@@ -102,10 +113,23 @@ class Trainer:
         marks = [(step // size + 1) * size for size in (BLOCK, self.training.eval_every)]
         return min(mark for mark in (*marks, self.training.phase_change, plan.steps) if mark > step)
 
+    @cached_property
+    def _answer_pool(self) -> Answers:
+        problems = stacked(self.splits["train"])
+        return self.task.answers(problems[:: 1 + len(problems) // _NOISE_POOL])
+
+    def labelled(self, problems: Problems) -> Sequences:
+        """Training problems with the answers that they are trained on."""
+        if not (share := self.training.label_noise):
+            return self.task.encode(problems)
+        seed = derive_seed(self.training.seed, "labels")
+        answers = noisy_answers(self.task, problems, self._answer_pool, share, seed)
+        return self.task.encode_with(problems, answers)
+
     def _prepare(self, steps: range) -> list[Sequences]:
         problems = np.concatenate([self.sampler.batch(step - self._origin) for step in steps])
         block, size = (
-            self.task.encode(problems).scoring(self.training.answer_only),
+            self.labelled(problems).scoring(self.training.answer_only),
             self.training.batch,
         )
         if (every := self.training.end_every) > 1 and self.task.end_token is not None:
@@ -118,6 +142,12 @@ class Trainer:
             (self._full_batch,) = self._prepare(steps[:1])
         return self._prepare(steps) if self._full_batch is None else [self._full_batch] * len(steps)
 
+    def _lr_at(self, step: int) -> float:
+        settings, schedule = self.plan.optimizer, self.plan.user.schedule
+        if schedule is None:
+            return settings.lr_at(step, self.plan.steps)
+        return settings.lr * schedule_factor(schedule, step, self.plan.steps)
+
     def next_steps(self, limit: int = BLOCK) -> list[Step]:
         """The next few steps. Whoever takes them adds their number to `progress.step`."""
         self._enter_phase()
@@ -126,17 +156,22 @@ class Trainer:
             Step(
                 batch=batch,
                 dropout_seed=derive_seed(self.training.seed, "dropout", step),
-                lr=self.plan.optimizer.lr_at(step, self.plan.steps),
+                lr=self._lr_at(step),
+                number=step,
             )
             for step, batch in zip(steps, self._batches(steps), strict=True)
         ]
 
     @property
     def input_shape(self) -> tuple[int, int]:
+        if self.training.label_noise:  # any answer may follow any prompt
+            return self.training.batch, self.task.max_length - 1
         return input_shape(self.task, stacked(self.splits["train"]), self.training.batch)
 
     def _fastest_stepper(self) -> Stepper:
-        engine, alone = self.engine, self.ranks.count == 1
+        engine, alone, loss = self.engine, self.ranks.count == 1, self.plan.user.loss
+        if loss or isinstance(self.optimizer, OwnOptimizer):
+            return AutogradStepper(engine, self.optimizer, self.ranks, loss)
         if alone and self.ranks.device.type == "cuda" and can_stack(self.model):
             capture = capture_cuda_graph if self.graphs else None
             models = [cast(Transformer, self.model)]
@@ -177,6 +212,13 @@ class Trainer:
     def _unmirrored_probes(self) -> Marks:
         return self.plan.unmirrored(stacked(self.probes["test"]))
 
+    def _marks(self, split: str) -> Marks:
+        """Training is scored on its own labels, so that memorising the noisy ones shows."""
+        problems = stacked(self.probes[split])
+        if split == "train" and self.training.label_noise:
+            return mark_sequences(self.engine, self.labelled(problems))
+        return mark(self.engine, self.task, problems)
+
     def _scores(self, split: str, correct: Marks, counted: Marks | None = None) -> SplitScores:
         """Of the split's probes, or the `counted` ones. Each stands for its share of its cell."""
         cells, sizes, start = {}, [], 0
@@ -194,7 +236,8 @@ class Trainer:
     def _add_modular_measures(self, row: Evaluation, task: Modular, embedding: Tensor) -> None:
         for split in ("train", "test"):
             problems = stacked(self.probes[split])
-            row[split]["loss"] = cross_entropy(self._logits(problems), task.answers(problems))
+            spelled = self.labelled(problems) if split == "train" else task.encode(problems)
+            row[split]["loss"] = cross_entropy(self.engine.logits(spelled), spelled.targets())
         trained = stacked(self.probes["train"])
         measures = fourier_measures(self._logits, task, embedding.numpy(), trained)
         cast(FourierMeasures, row).update(measures)
@@ -216,9 +259,7 @@ class Trainer:
             check_answers(self.model, self.task, sample, progress.step, reopened)
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         embedding = self.model.number_embeddings(self.task.number_tokens)
-        marks = {
-            split: mark(self.engine, self.task, stacked(self.probes[split])) for split in SPLITS
-        }
+        marks = {split: self._marks(split) for split in SPLITS}
         row: Evaluation = {
             "step": progress.step,
             "epoch": progress.step / plan.epoch_steps,
@@ -242,11 +283,14 @@ class Trainer:
         if not _has_finite_losses(row):
             progress.ending = "diverged"
             return progress
+        cast(dict[str, object], row).update(measure(plan.user.metrics, self.model))
         progress.losses = []
         progress.history.append(row)
         self.embeddings[str(progress.step)] = embedding
         if progress.step == plan.steps:
             progress.ending = "finished"
+        elif _generalises(row, self.training.stop_at):
+            progress.ending = "stopped early"
         elif self.training.early_stop:
             rows = [row for row in progress.history if row["step"] > self.training.phase_change]
             window = max(

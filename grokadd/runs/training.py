@@ -7,10 +7,11 @@ ordinary folder, which also resumes alone.
 import gc
 import json
 import logging
+import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -31,6 +32,7 @@ from grokadd.runs.folder import (
     Evaluation,
     RunResult,
     keep_weights,
+    latest_checkpoint,
     restore_damaged,
     save_checkpoint,
     save_tensors,
@@ -43,7 +45,7 @@ from grokadd.runs.run import Run, read_run
 from grokadd.runs.start import check_start, list_own_task, new_model, open_run
 from grokadd.runs.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.runs.trainer import BLOCK, Lockstep, Trainer
-from grokadd.runs.user_code import Factory, user_code
+from grokadd.runs.user_code import Factory, split_request
 from grokadd.tasks.lineage import unseen
 from grokadd.tasks.splits import stacked
 from grokadd.tasks.task import Count, Task, count
@@ -72,6 +74,11 @@ def train(
     *,
     task: Task | None = None,
     model: Factory | None = None,
+    optimizer: str | Callable[..., Any] | None = None,
+    schedule: Callable[[int, int], float] | None = None,
+    loss: Callable[..., Any] | None = None,
+    gradient_filter: Callable[[], Any] | None = None,
+    metrics: Mapping[str, Callable[..., Any]] | None = None,
     on_eval: Callback | None = None,
     config: str | PathLike[str] | None = None,
     device: str = "auto",
@@ -87,7 +94,16 @@ def train(
         out: The run folder. An interrupted run in it is resumed, and a finished one is reused.
         task: Your own `Task`, in place of the one that the settings describe.
         model: Your own factory: it takes the task, and returns a new torch module from tokens
-            (batch, length) to logits (batch, length, vocabulary). AdamW is then the default.
+            (batch, length) to logits (batch, length, vocabulary). AdamW is then the default,
+            unless it is a subclass of `Transformer`.
+        optimizer: "muon", "adamw", or a function from parameter groups, which carry `lr` and
+            `weight_decay`, to a torch optimiser. By default the recipe's.
+        schedule: `f(step, steps)`, a factor on the learning rate in place of the recipe's warm-up
+            and cool-down.
+        loss: `f(logits, targets)`, from the scored positions to their mean loss.
+        gradient_filter: Called once. Its result is called as `f(model, step)` before each update
+            and its clipping, and may change the gradients.
+        metrics: Functions from the model to a number, by name. Each becomes a key of the history.
         on_eval: Called with each new row of the history, once that row is saved.
         config: Another run's `config.json` to repeat. Settings given here override it.
         device: "auto", "cpu" or "cuda".
@@ -102,9 +118,10 @@ def train(
     if on_eval is not None and not callable(on_eval):
         raise InputError(f"on_eval is {on_eval!r}; give a function of one row")
     folder, source = as_path("out", out), None if config is None else as_path("config", config)
-    if "from" in settings:  # the flag's name, which Python takes only as **{"from": ...}
-        settings["from_run"] = settings.pop("from")
-    plan = plan_for(folder, settings, source, user_code(task, model))
+    parts = {"schedule": schedule, "loss": loss, "gradient_filter": gradient_filter}
+    settings |= {"task": task, "model": model, "optimizer": optimizer, "metrics": metrics}
+    request, user = split_request(settings | parts)
+    plan = plan_for(folder, request, source, user)
     options = Options(threads, graphs, tensorboard, progress, on_eval)
     train_runs({folder: plan}, device, options)
     return read_run(folder, plan)
@@ -119,6 +136,7 @@ class Options:
     tensorboard: bool = False
     progress: bool = False
     on_eval: Callback | None = None
+    figures: bool = True  # they take longer than a short run does
 
     def __post_init__(self) -> None:
         if self.threads is not None:
@@ -203,7 +221,7 @@ def _train_together(runs: Runs, device: str, options: Options) -> bool:
                 advance = Lockstep(trainers, capture_cuda_graph if capture else None).train_block
             _loop(members, advance, ranks, options.progress and ranks.leads)
         for member in members:
-            ranks.from_leader(partial(_write_results, member, threads))
+            ranks.from_leader(partial(_write_results, member, threads, options.figures))
         return ranks.leads
 
 
@@ -218,12 +236,14 @@ def _open(
         check_start(plan)
     held.enter_context(claim(folder))
     checked_plan(folder, plan)  # another process may have come between
+    if not (folder / CONFIG).exists():
+        held.enter_context(_undone_if_refused(folder))
     if (folder / RESULT).exists():
         restore_damaged(folder, plan)
         list_own_task(folder, plan)
         _log.warning("note: reusing the finished run stored in %s", folder)
         (run := read_run(folder, plan)).check_answers()
-        write_report(run)
+        write_report(run, options.figures)
         if options.tensorboard:
             held.enter_context(tensorboard_log(folder, run.history))
         return None
@@ -235,6 +255,20 @@ def _open(
     # A user's code may not pickle, so each rank keeps its own.
     parts = ("data", "model", "optimizer", "training", "recipe", "start", "ancestors")
     return {name: getattr(plan, name) for name in parts}, checkpoint
+
+
+@contextmanager
+def _undone_if_refused(folder: Path) -> Iterator[None]:
+    """A user's part may fail only once it is used. A new run that has saved no step leaves nothing,
+    so that the mended part can have its folder."""
+    try:
+        yield
+    except InputError:
+        checkpoint = latest_checkpoint(folder)
+        if not (checkpoint and checkpoint.progress.step):
+            for path in folder.glob("[!.]*"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise
 
 
 def _advance_alone(trainers: Sequence[Trainer], limit: int) -> torch.Tensor:
@@ -314,7 +348,7 @@ def _beyond_training(trainer: Trainer) -> dict[str, Count]:
     return {name: count(mark(trainer.engine, task, rows)) for name, rows in left if len(rows)}
 
 
-def _write_results(member: _Member, threads: int) -> None:
+def _write_results(member: _Member, threads: int, figures: bool) -> None:
     """`result.json` comes last, after the report: it marks the folder as finished."""
     trainer, folder = member.trainer, member.folder
     plan, progress, ranks = trainer.plan, trainer.progress, trainer.ranks
@@ -350,5 +384,5 @@ def _write_results(member: _Member, threads: int) -> None:
     }
     as_stored = cast(RunResult, json.loads(to_json(result)))
     (run := read_run(folder, plan, result=as_stored)).check_answers()
-    write_report(run)
+    write_report(run, figures)
     write_json(folder / RESULT, result)

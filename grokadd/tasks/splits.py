@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grokadd.tasks.settings import CELLS, OPERANDS
-from grokadd.tasks.task import Count, Marks, Problems, Sequences, Task, count
+from grokadd.tasks.task import Answers, Count, Marks, Problems, Sequences, Task, count
 
 Grouped = dict[str, Problems]  # by group, in the order of the task's groups
 
@@ -64,6 +64,17 @@ def only(grouped: Grouped, groups: Collection[str]) -> Grouped:
 
 def stacked(grouped: Grouped) -> Problems:
     return np.concatenate(list(grouped.values()))
+
+
+def noisy_answers(
+    task: Task, problems: Problems, pool: Answers, share: float, seed: int
+) -> Answers:
+    """A `share` of the problems get an answer from `pool`. A problem always gets the same."""
+    keys = np.zeros(len(problems), np.uint64)
+    for operand in problems.T:
+        keys = _shuffle_keys(keys.view(np.int64) ^ (operand % (2**61 - 1)).astype(np.int64), seed)
+    chosen = (keys >> np.uint64(32)) < share * 2**32
+    return np.where(chosen, pool[keys % np.uint64(len(pool))], task.answers(problems))
 
 
 def trial_sequences(task: Task) -> Sequences:

@@ -201,8 +201,11 @@ class Task(ABC):
 
     def encode(self, problems: Problems) -> Sequences:
         """Each problem's prompt and true reply, scored on the reply."""
-        replies = self.replies(problems, self.answers(problems))
-        sequences = join(self.prompts(problems), replies, self.pad_token)
+        return self.encode_with(problems, self.answers(problems))
+
+    def encode_with(self, problems: Problems, answers: Answers) -> Sequences:
+        """`encode`, with these answers in place of the true ones."""
+        sequences = join(self.prompts(problems), self.replies(problems, answers), self.pad_token)
         # The kernels do not check their indices.
         tokens, name = sequences.tokens, type(self).__name__
         if len(strays := tokens[(tokens < 0) | (tokens >= self.vocabulary)]):

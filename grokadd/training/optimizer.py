@@ -77,12 +77,16 @@ class Optimizer:
                 self.lr_factors |= {names[parameter]: factor for parameter in group.parameters}
         self.adamw_state: dict[str, dict[str, Tensor]] = {name: {} for name in self.lr_factors}
 
+    def by_lr_factor(self) -> dict[float, list[Tensor]]:
+        groups: dict[float, list[Tensor]] = {}
+        for name, factor in self.lr_factors.items():
+            groups.setdefault(factor, []).append(self.named[name])
+        return groups
+
     @cached_property
     def adamw(self) -> torch.optim.AdamW:
         """Built on first use, since that loads torch's compiler, which takes seconds."""
-        by_factor: dict[float, list[Tensor]] = {}
-        for name, factor in self.lr_factors.items():
-            by_factor.setdefault(factor, []).append(self.named[name])
+        by_factor = self.by_lr_factor()
         adamw = torch.optim.AdamW(
             [{"params": members, "lr_factor": factor} for factor, members in by_factor.items()],
             betas=(BETA1, self.settings.beta2),
@@ -100,12 +104,15 @@ class Optimizer:
                 parameter.grad = parameter.grad.to_dense()
         if self.settings.clip:
             torch.nn.utils.clip_grad_norm_(self.named.values(), self.settings.clip, foreach=True)
-        for group in self.adamw.param_groups:
-            group["lr"] = lr * group["lr_factor"]
-        parts = [*(partial(group.step, lr) for group in self.muon.values()), self.adamw.step]
-        list(each(lambda part: part(), parts))
+        parts = [*(group.step for group in self.muon.values()), self._step_the_rest]
+        list(each(lambda part: part(lr), parts))
         for parameter in self.named.values():
             parameter.grad = None
+
+    def _step_the_rest(self, lr: float) -> None:
+        for group in self.adamw.param_groups:
+            group["lr"] = lr * group["lr_factor"]
+        self.adamw.step()
 
     def tensors(self) -> dict[str, Tensor]:
         """The whole state, by name."""

@@ -17,6 +17,7 @@ from smoothrate._runkit.checks import (
 MAX_STEPS, MAX_BATCH, MAX_FULL_BATCH = 10**8, 16_384, 10**6
 MAX_EVALUATIONS = 10_000  # and as many kept steps
 DEFAULT_LR = {"adamw": 1e-3, "muon": 0.02}  # torch's for AdamW, and its authors' for Muon
+OWN_OPTIMIZER = "own"  # what the settings call a user's
 CURRICULA = ("none", "frozen", "free")
 PATTERNS = ("helix", "scrambled", "lookup", "line", "circle")
 
@@ -41,7 +42,8 @@ class OptimizerSettings:
     decay_share: float  # the last fraction of the steps, over which `lr` falls to zero
 
     def __post_init__(self) -> None:
-        check_choice("optimizer", self.optimizer, DEFAULT_LR)
+        if self.optimizer != OWN_OPTIMIZER:
+            check_choice("optimizer", self.optimizer, DEFAULT_LR)
         check_integer("warmup", self.warmup, 0, MAX_STEPS)
         for name in ("lr", "muon_embedding_rate", "head_rate"):
             check_real(name, getattr(self, name), 0, 1e12, strict=True)
@@ -92,6 +94,13 @@ class TrainingSettings:
     pattern's name is written ./helix."""
     freeze_embedding: bool = False
     """Never update the token embeddings."""
+    init_scale: float = 1.0
+    """A factor on the initial weight matrices and embeddings."""
+    label_noise: float = 0.0
+    """The fraction of training problems that get another problem's answer, the same throughout."""
+    stop_at: float | None = None
+    """End the run once validation and test accuracy both reach this, such as 0.9. Test counts the
+    problems whose mirror was not trained."""
     eval_every: int
     """Steps between evaluations; by default 20 a run, one an epoch for the paper recipe, and at
     most 200 apart for the modular one."""
@@ -110,6 +119,12 @@ class TrainingSettings:
         check_seed("seed", self.seed)
         check_choice("curriculum", self.curriculum, CURRICULA)
         check_real("phase_share", self.phase_share, 0, 1, strict=True)
+        check_real("init_scale", self.init_scale, 0, 1e6, strict=True)
+        check_real("label_noise", self.label_noise, 0, 1)
+        if self.stop_at is not None:
+            check_real("stop_at", self.stop_at, 0, 1, strict=True)
+        if self.from_run is not None and self.init_scale != 1:
+            raise InputError("from gives the initial weights, so init_scale cannot; drop one")
         check_real("late_share", self.late_share, 0, 1)
         for name in ("freeze_embedding", "answer_only", "precise_loss", "early_stop"):
             check_flag(name, getattr(self, name))

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from grokadd.models.engines import Engine
 from grokadd.tasks.task import Sequences
 from grokadd.training.optimizer import Optimizer
+from grokadd.training.own_parts import Loss, OwnOptimizer, own_loss
 from grokadd.training.ranks import Ranks
+from smoothrate._runkit.seeds import seeded
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Step:
     batch: Sequences  # over all ranks
     dropout_seed: int
     lr: float
+    number: int = 0
 
     @property
     def scored_tokens(self) -> int:
@@ -37,20 +40,27 @@ class Stepper(Protocol):
 class _Objective(nn.Module):
     """The loss as a module that owns the parameters, which is what DDP wraps."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, loss: Loss | None) -> None:
         super().__init__()
-        self.model, self.engine = engine.model, engine
+        self.model, self.engine, self.loss = engine.model, engine, loss
 
     def forward(self, batch: Any, seed: int, offset: int) -> Tensor:
-        return self.engine.summed_loss(batch, seed, offset)
+        if self.loss is None:
+            return self.engine.summed_loss(batch, seed, offset)
+        logits, targets = self.engine.training_logits(batch, seed, offset)
+        with seeded(seed + offset, self.model.device.type):
+            precise = logits.double() if self.model.precise_loss else logits.float()
+            return own_loss(self.loss, precise, targets) * len(targets)
 
 
 class AutogradStepper:
     """`backward`, then the optimiser: for any model, and any number of ranks."""
 
-    def __init__(self, engine: Engine, optimizer: Optimizer, ranks: Ranks) -> None:
+    def __init__(
+        self, engine: Engine, optimizer: Optimizer, ranks: Ranks, loss: Loss | None = None
+    ) -> None:
         self.engine, self.optimizer, self.ranks = engine, optimizer, ranks
-        self._objective = ranks.wrap(_Objective(engine), engine.model.users_own)
+        self._objective = ranks.wrap(_Objective(engine, loss), engine.model.users_own)
         self._last: tuple[Sequences | None, Any] = (None, None)  # a batch, and the engine's form
 
     def _prepared(self, steps: list[Step], mine: slice) -> Sequence[Any]:
@@ -66,6 +76,9 @@ class AutogradStepper:
         for step, batch in zip(steps, self._prepared(steps, mine), strict=True):
             loss = self._objective(batch, step.dropout_seed, mine.start) / step.scored_tokens
             (loss * self.ranks.count).backward()  # DDP averages over ranks, and we need the sum
-            self.optimizer.step(step.lr, self.engine.each)
+            if isinstance(self.optimizer, OwnOptimizer):
+                self.optimizer.update(step.lr, step.number, step.dropout_seed, self.engine.each)
+            else:
+                self.optimizer.step(step.lr, self.engine.each)
             losses.append(loss.detach())
         return torch.stack(losses).double().sum()

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.storage import write_atomic
 
 if TYPE_CHECKING:
@@ -85,6 +86,14 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         for row in (header, *rows)
     )
     write_atomic(path, text.getvalue())
+
+
+def data_frame(rows: Sequence[dict[str, Any]]) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise InputError("to_frame needs pandas; install it with: pip install pandas") from None
+    return pandas.DataFrame(rows)
 
 
 @cache

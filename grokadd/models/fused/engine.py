@@ -16,7 +16,7 @@ from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32
 from grokadd.models.fused.network import LONGEST_VECTOR, Arrays, Pass, pack, with_transposes
 from grokadd.models.fused.products import Scratch, ThreadScratch
-from grokadd.models.model import FlatLayout
+from grokadd.models.model import ComputedApart, FlatLayout
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.task import Sequences
 from smoothrate._runkit.threads import ThreadTeam
@@ -61,26 +61,58 @@ class FusedEngine:
     def each(self, work: Callable[[Any], object], items: Iterable[Any]) -> list[object]:
         return self.team.each(work, items)
 
-    def logits(self, sequences: Sequences) -> Array32:
-        """Logits at the scored positions of each sequence, stacked; without dropout."""
-        weights = self._for_a_pass(self.weights())
+    def logits(self, sequences: Sequences, seed: int | None = None, offset: int = 0) -> Array32:
+        """Logits at the scored positions of each sequence, stacked; with dropout, given a seed."""
+        weights, share = self._for_a_pass(self.weights()), seed is None or not self.config.dropout
 
         def chunk(start: int) -> Array32:
-            rows = pack(sequences[start : start + _LARGEST_CHUNK], share=True)
-            return Pass(self.config, weights, {}, rows, self._scratch.own).logits()[0].copy()
+            rows, scratch = (
+                pack(sequences[start : start + _LARGEST_CHUNK], share),
+                self._scratch.own,
+            )
+            return (
+                Pass(self.config, weights, {}, rows, scratch, seed, offset + start)
+                .logits()[0]
+                .copy()
+            )
 
         return np.concatenate(self.team.each(chunk, range(0, len(sequences), _LARGEST_CHUNK)))
+
+    def _joined(self, value: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+        parameters = map(self.model.get_parameter, self.layout.shapes)
+        return ComputedApart.apply(
+            value, lambda d_value: self.layout.views(gradient(d_value)).values(), *parameters
+        )
 
     def summed_loss(self, batch: Sequences, seed: int, offset: int = 0) -> Tensor:
         """Cross-entropy summed over the scored positions, with dropout, ready for `backward`."""
         loss, gradient = self.loss_and_gradient(self.weights(), batch, seed, offset)
-        parameters = map(self.model.get_parameter, self.layout.shapes)
-        return _KnownGradient.apply(loss, gradient.clone(), *parameters)
+        return self._joined(torch.tensor(loss), gradient.clone().mul)
+
+    def training_logits(
+        self, batch: Sequences, seed: int, offset: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """No activations are kept, so `backward` takes the forward pass again."""
+        weights = self.weights()
+
+        def gradient(d_logits: Tensor) -> Tensor:
+            return self.loss_and_gradient(weights, batch, seed, offset, d_logits.numpy())[1].clone()
+
+        logits = torch.from_numpy(self.logits(batch, seed % 2**32, offset))
+        return self._joined(logits, gradient), torch.from_numpy(batch.targets()).long()
 
     def loss_and_gradient(
-        self, weights: Arrays, batch: Sequences, seed: int, offset: int = 0
+        self,
+        weights: Arrays,
+        batch: Sequences,
+        seed: int,
+        offset: int = 0,
+        d_logits: Array32 | None = None,
     ) -> tuple[float, Tensor]:
-        """The summed loss, and its gradient in `layout`, which the next call overwrites."""
+        """The summed loss, and its gradient in `layout`, which the next call overwrites.
+
+        Given `d_logits`, the gradient is that of the loss that they come from.
+        """
         weights = self._for_a_pass(weights)
         size = _chunk_size(batch, self.team.size)
         starts = range(0, len(batch), size)
@@ -100,11 +132,11 @@ class FusedEngine:
                     self.config, weights, gradients, rows, self._scratch.own,
                     seed % 2**32, offset + start,
                 ).logits()  # fmt: skip
-                targets = part.tokens[
-                    rows.sequence[: rows.scored], rows.position[: rows.scored] + 1
-                ]
-                losses = np.empty(rows.scored, np.float32)
-                kernels.cross_entropy(logits, targets, losses)
+                losses = np.zeros(rows.scored, np.float32)
+                if d_logits is None:
+                    kernels.cross_entropy(logits, part.targets(), losses)
+                else:
+                    logits[:] = d_logits[(batch.stop - batch.first)[:start].sum() :][: rows.scored]
                 backward(logits)
             return float(losses.sum())
 
@@ -114,17 +146,3 @@ class FusedEngine:
             gradient += flat
         views["embedding.weight"] *= self.config.embedding_factor
         return loss, gradient
-
-
-class _KnownGradient(torch.autograd.Function):
-    """Hands a finished gradient to autograd, so that DDP and optimisers work as usual."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: float, gradient: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.gradient, ctx.shapes = gradient, [parameter.shape for parameter in parameters]
-        return torch.tensor(loss)
-
-    @staticmethod
-    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        parts = (ctx.gradient * d_loss[0]).split([shape.numel() for shape in ctx.shapes])
-        return None, None, *(part.view(s) for part, s in zip(parts, ctx.shapes, strict=True))

@@ -51,7 +51,7 @@ def test_a_planted_embedding_is_named_and_a_file_of_that_name_is_read(tmp_path, 
     helix = (planted.folder / "report.md").read_text().split("## Helix")[1]
     assert "planted as the pattern `helix`, and frozen" in helix
 
-    monkeypatch.setattr("grokadd.runs.training.write_report", lambda run: None)
+    monkeypatch.setattr("grokadd.runs.training.write_report", lambda *_: None)
     heir = ga.train("heir", from_run="planted", steps=1, **HERE)
     assert "descends from the planted pattern `helix`" in run_report.summary(heir)
     assert (heir.embeddings(step=0) == planted.embeddings()).all()
@@ -83,7 +83,7 @@ class TwoGroups(Larger):
 
 @pytest.mark.slow
 def test_a_killed_run_gets_its_report_and_a_group_named_all_its_row(tmp_path, monkeypatch):
-    def killed(run):
+    def killed(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
