@@ -24,7 +24,7 @@ run: setup
 	$(BIN)/python -m smoothrate.rate_experiment
 	$(BIN)/python -m grokadd.run
 
-test: docs
+test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache

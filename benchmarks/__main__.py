@@ -30,6 +30,7 @@ GROUPS = {
     "trained": (COLUMNS, rate.trained),
     "piecewise": (COLUMNS, piecewise.against_torch),
     "step": (COLUMNS, steps.with_dropout),
+    "own-step": (COLUMNS, steps.with_own_parts),
     "muon-step": (COLUMNS, steps.with_muon),
     "modular": (COLUMNS, modular.step),
     "grokking": (modular.GROKKING_COLUMNS, modular.time_to_grok),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import grokadd as ga
+from benchmarks.steps import OWN_PARTS
 from benchmarks.timing import Setup, clock, race, require_agreement, row, show_seconds
 from grokadd.models.engines import open_engine
 from grokadd.models.transformer import Transformer, build_model
@@ -77,8 +78,12 @@ def step(setup: Setup) -> Iterator[list[str]]:
     with open_engine(model, setup.threads) as engine:
         trainer = Trainer(plan, engine, Ranks(torch.device(setup.device)))
         ours, peer = race(setup.rounds, lambda: trainer.train_block(limit=1).item(), stock_step)
-    require_agreement("the first loss", abs(ours.output - peer.output), 1e-4)
-    yield row("modular step, p = 113, full batch", "stock layers", ours, peer, 7)
+        require_agreement("the first loss", abs(ours.output - peer.output), 1e-4)
+        yield row("modular step, p = 113, full batch", "stock layers", ours, peer, 7)
+        own = resolve({"recipe": "modular"}, user=OWN_PARTS)
+        trainer = Trainer(own, engine, Ranks(torch.device(setup.device)))
+        ours, peer = race(setup.rounds, lambda: trainer.train_block(limit=1).item(), stock_step)
+    yield row("the same, with your optimiser and filter", "stock layers", ours, peer, 7)
 
 
 def _first_learned(steps: list[float], accuracies: list[float]) -> int | None:

@@ -25,9 +25,9 @@ SHOWN = {
         "depth-cells",
         "curriculum-helix",
         "cells",
-        "curriculum",
     ),
     "planted": ("planted",),
+    "scale": ("scale",),
 }
 
 
@@ -51,7 +51,10 @@ def publish() -> None:
             study = open_study(folder := Path(scratch))
             write_report(study.design, study.outcomes)
             for figure in figures:
-                shutil.copy(folder / f"{figure}.png", FIGURES / f"{name}-{figure}.png")
+                shutil.copy(
+                    folder / f"{figure}.png",
+                    FIGURES / f"{name}-{figure}.png".removeprefix(f"{figure}-"),
+                )
             header, *claims = csv.reader((folder / CLAIMS).read_text("utf-8").splitlines())
         rows += [row for row in claims if int(row[header.index("seeds")])]
     with (RESULTS / CLAIMS).open("w", encoding="utf-8", newline="") as table:

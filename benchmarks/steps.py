@@ -13,10 +13,11 @@ import torch
 from benchmarks.addition import open_trainer, stock_step
 from benchmarks.stock import StockTransformer
 from benchmarks.timing import Setup, Skipped, race, require_agreement, require_package, row
-from grokadd.models.engines import TorchEngine
+from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.transformer import Transformer, build_model
 from grokadd.runs.plan import resolve
 from grokadd.runs.trainer import BLOCK, Trainer
+from grokadd.runs.user_code import user_code
 from grokadd.training.ranks import Ranks
 from smoothrate._runkit.threads import core_count
 
@@ -24,6 +25,21 @@ Block = Callable[[], float]  # takes ten steps, and returns their summed mean lo
 
 # The masks differ, so with dropout the losses agree only roughly.
 _TOLERANCE = {"paper-short": 2e-2, "study": 1e-3}
+
+
+def _grokfast() -> Callable[[torch.nn.Module, int], None]:
+    means: dict[str, torch.Tensor] = {}
+
+    def apply(model: torch.nn.Module, step: int) -> None:
+        for name, weight in model.named_parameters():
+            assert weight.grad is not None
+            means[name] = means.get(name, weight.grad).lerp(weight.grad, 0.02)
+            weight.grad = weight.grad + 2 * means[name]
+
+    return apply
+
+
+OWN_PARTS = user_code(None, None, optimizer=torch.optim.AdamW, gradient_filter=_grokfast)
 
 
 def _on_threads(threads: int, block: Block) -> Block:
@@ -97,6 +113,19 @@ def _rows(setup: Setup, recipe: str, width: int, layers: int) -> Iterator[list[s
 def with_dropout(setup: Setup) -> Iterator[list[str]]:
     for width in (64, 32):
         yield from _rows(setup, "paper-short", width, 4)
+
+
+def with_own_parts(setup: Setup) -> Iterator[list[str]]:
+    """The peer is spared the filter, and has torch's fused AdamW."""
+    plan, ranks = resolve({"recipe": "paper-short"}, user=OWN_PARTS), Ranks(torch.device("cpu"))
+    mine, theirs = (build_model(plan.model, plan.weights_seed) for _ in range(2))
+    stock = _stock(Trainer(resolve({"recipe": "paper-short"}), TorchEngine(theirs), ranks), setup)
+    with open_engine(mine, setup.threads) as engine:
+        ours, peer = race(3 * setup.rounds, Trainer(plan, engine, ranks).train_block, stock)
+    for timing in (ours, peer):
+        timing.seconds = [seconds / BLOCK for seconds in timing.seconds]
+    work = "paper-short step at (64, 4), with your optimiser and filter"
+    yield row(work, "stock layers, padded to the longest", ours, peer, 2.5)
 
 
 def with_muon(setup: Setup) -> Iterator[list[str]]:

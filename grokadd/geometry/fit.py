@@ -6,7 +6,8 @@ much variance those columns explain; whether there is a circle is decided in `pe
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,6 +29,10 @@ from grokadd.tasks.modular import Modular
 from grokadd.tasks.task import Task
 from smoothrate._runkit.arrays import Floats, real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
+from smoothrate._runkit.presentation import MARKERS, data_frame, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_ROWS, MAX_COLUMNS = 5000, 65_536
 TRANSPOSED = (
@@ -76,7 +81,26 @@ _PERMUTATIONS = 999
 _SHUFFLED_COLUMNS = 600  # multiplied at once: enough for a fast matrix product
 
 
-@dataclass(frozen=True, kw_only=True)
+# Shapes tell the ten digits apart in grey too.
+_DIGIT_MARKERS = (*MARKERS, "<", ">")
+
+
+def draw_numbers(axes: Any, points: Floats, period: float) -> None:
+    """A colour and shape for each class of a mod T; with more than ten, a colour for each phase."""
+    from matplotlib import colormaps
+
+    colours = colormaps["tab10"]
+    numbers, size = np.arange(len(points)), 4.5 if len(points) <= 300 else 1.5
+    if period == int(period) and period <= len(_DIGIT_MARKERS):
+        for residue, marker in enumerate(_DIGIT_MARKERS[: int(period)]):
+            members = points[residue :: int(period)].T
+            axes.plot(*members, marker, color=colours(residue), markersize=size, label=str(residue))
+    else:
+        phases = numbers % float(period)
+        axes.scatter(*points.T, c=phases, s=size**2, cmap="hsv", vmin=0, vmax=float(period))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class HelixFit:
     """What `fit_helix` found. Fractions are of the variance about the mean row.
 
@@ -96,6 +120,33 @@ class HelixFit:
     importance: list[float]  # power at 1/T over the mean power, trend included; 1 for noise
     spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
     peaks: list[Peak] = field(default_factory=list)  # the strongest periods that stand out
+    planes: InitVar[Sequence[Floats]] = ()  # the rows on each period's plane, for `plot`
+
+    def __post_init__(self, planes: Sequence[Floats]) -> None:
+        vars(self)["_planes"] = dict(zip(self.periods, planes, strict=False))
+
+    def __repr__(self) -> str:
+        verdicts = (f"T = {each['period']:.4g}: {each['verdict']}" for each in self.periodicity)
+        return f"HelixFit({', '.join(verdicts)}; r2 = {self.r2:.3f})"
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each period: its verdict and the evidence."""
+        return data_frame([dict(each) for each in self.periodicity])
+
+    def plot(self, ax: "Axes | None" = None, period: float | None = None) -> "Axes":
+        """The numbers on the plane of `period`, by default the first that is a circle.
+
+        It draws on `ax` or on new axes, which it returns.
+        """
+        verdicts = {each["period"]: each["verdict"] for each in self.periodicity}
+        period = period or max(verdicts, key=lambda each: verdicts[each] == "circle")
+        if period not in verdicts:
+            raise InputError(f"period is {period!r}; choose from {self.periods}")
+        ax = ax or new_figure(5, 5).add_subplot()
+        draw_numbers(ax, vars(self)["_planes"][period], period)
+        ax.set(title=f"T = {period:.4g}: {verdicts[period]}", xticks=[], yticks=[])
+        ax.set_aspect("equal", adjustable="datalim")
+        return ax
 
 
 def checked_periods(periods: object) -> list[float]:
@@ -205,19 +256,25 @@ def _shuffle_p_value(span: Floats, rows: Floats, r2: float) -> float:
     return (1 + as_high) / (1 + _PERMUTATIONS)
 
 
-def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
+def fit_helix(matrix: ArrayLike, periods: Sequence[float] | str = (10,)) -> HelixFit:
     """Test number embeddings for a circle at each period, and regress them on a helix.
 
     Arguments:
         matrix: An array or tensor of shape (numbers, width), whose row a embeds the number a.
         periods: The periods T of the circles, each at least 2. They need not be whole numbers.
+            "auto" takes those that stand out in the spectrum, or 10 if none does.
 
     Returns:
         A `HelixFit`. Its `periodicity[i]["verdict"]` is "circle", "periodic", "none" or
         "not testable" for `periods[i]`, and its `r2` is the fraction of the variance that the helix
         explains.
     """
-    periods, rows = checked_periods(periods), _centred(matrix)
+    rows = _centred(matrix)
+    compact = _compact(rows)
+    peaks = strongest_peaks(compact, found := find_waves(compact))
+    if isinstance(periods, str) and periods == "auto":
+        periods = [peak["period"] for peak in peaks] or [10]
+    periods = checked_periods(periods)
     if looks_transposed(rows):
         _log.warning("warning: %s; if its columns are the numbers, pass matrix.T", TRANSPOSED)
     if len(rows) < 2 * len(periods) + 3:
@@ -229,8 +286,6 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
     span = orthonormal_span(basis - basis.mean(axis=0))
     r2, linear = _share(span, rows), _linear_share(rows)
     digits = np.eye(10)[np.arange(len(rows)) % 10]
-    compact = _compact(rows)
-    found = find_waves(compact)
     return HelixFit(
         periods=periods,
         periodicity=measure_periodicity(compact, periods, found),
@@ -243,7 +298,8 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] = (10,)) -> HelixFit:
         circular=r2 - linear,
         importance=_relative_power(rows, 1 / np.array(periods, dtype=float)).tolist(),
         spectrum=(fourier_power(compact, len(rows))[1:] / _mean_power(rows)).tolist(),
-        peaks=strongest_peaks(compact, found),
+        peaks=peaks,
+        planes=[circle_coordinates(compact, period) for period in periods],
     )
 
 

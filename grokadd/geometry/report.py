@@ -10,15 +10,14 @@ from numpy.typing import ArrayLike
 from grokadd.geometry.fit import (
     circle_coordinates,
     detrended_spectrum,
+    draw_numbers,
     line_coordinates,
 )
 from grokadd.geometry.layers import MIN_ACCURACY, MIN_PAIRS, LayerFits, LayerPatching, stream_label
 from grokadd.geometry.periodicity import Periodicity
 from grokadd.geometry.spectra import Peak
-from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.presentation import (
     COLOURS,
-    MARKERS,
     curve_style,
     literal,
     new_figure,
@@ -33,24 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-# Shapes tell the ten digits apart in grey too.
-_DIGIT_MARKERS = (*MARKERS, "<", ">")
 _LABELLED_PEAKS, _LABEL_WIDTH = 3, 0.09  # the width is in units of frequency
-
-
-def _draw_numbers(axes: Any, points: Floats, period: float) -> None:
-    """A colour and shape for each class of a mod T; with more than ten, a colour for each phase."""
-    from matplotlib import colormaps
-
-    colours = colormaps["tab10"]
-    numbers, size = np.arange(len(points)), 4.5 if len(points) <= 300 else 1.5
-    if period == int(period) and period <= len(_DIGIT_MARKERS):
-        for residue, marker in enumerate(_DIGIT_MARKERS[: int(period)]):
-            members = points[residue :: int(period)].T
-            axes.plot(*members, marker, color=colours(residue), markersize=size, label=str(residue))
-    else:
-        phases = numbers % float(period)
-        axes.scatter(*points.T, c=phases, s=size**2, cmap="hsv", vmin=0, vmax=float(period))
 
 
 def _draw_spectrum(axes: "Axes", embeddings: ArrayLike) -> None:
@@ -85,12 +67,12 @@ def helix_figure(
     points = circle_coordinates(embeddings, period)
     raised = np.column_stack([points, line_coordinates(embeddings, period)])
     space.plot(*raised.T, color="grey", linewidth=0.5, alpha=0.6)
-    _draw_numbers(space, raised, period)
+    draw_numbers(space, raised, period)
     space.set(title="in order, with the line upwards", xticks=[], yticks=[], zticks=[])
     space.set_box_aspect((1, 1, 1.4), zoom=1.05)
     space.view_init(elev=14)
 
-    _draw_numbers(plane, points, period)
+    draw_numbers(plane, points, period)
     plane.set(title=f"on the T = {period:g} plane", xticks=[], yticks=[])
     plane.set(xlabel="first axis of the plane", ylabel="second axis of the plane")
     plane.set_aspect("equal", adjustable="datalim")

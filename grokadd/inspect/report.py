@@ -296,8 +296,9 @@ def write_report(
         save_figure(figure, folder / name)
         return f"![{name}]({name}.png)"
 
+    when = "" if about["step"] is None else f" at step {about['step']}"
     head = [
-        f"# Inside the model at step {about['step']}, on {plain_text(str(about['cell']))}",
+        f"# Inside the model{when}, on {plain_text(str(about['cell']))}",
         f"{_lead(found)} Operands and the answer c are numbered by token, and the model is shown "
         "the true reply.",
     ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from grokadd.models.config import EMBEDDING_SCALES
 from grokadd.tasks.published import DEPTH
 from grokadd.tasks.settings import CELLS, IMBALANCED_MIX
 from grokadd.training.settings import PATTERNS
@@ -33,6 +34,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "grokking": {"recipe": "grokking", "cells": ("2d+2d",), "layers": 2, "train_fraction": 0.28},
     **{pattern: {"embedding": pattern} for pattern in PATTERNS},
     "helix-frozen": {"embedding": "helix", "freeze_embedding": True},
+    **{f"scale-{scale}": {"embedding_scale": scale} for scale in EMBEDDING_SCALES},
     **BRIDGE,
     **{
         f"{level}-{name}": changes | variant

@@ -10,6 +10,7 @@ from grokadd.comparisons.outcomes import ByArm
 from grokadd.comparisons.statistics import HALF, RISEN
 from grokadd.comparisons.verdicts import Claim, Measure
 from grokadd.grokking.delays import DELAYED
+from grokadd.models.config import EMBEDDING_SCALES
 from grokadd.paper import figures, margins, tables
 from grokadd.paper.arms import BASELINE, BRIDGE, EQUAL_SIZE, IMBALANCED, SAME_DIGIT, SHAPES
 from grokadd.tasks import published
@@ -228,7 +229,7 @@ TOKENS = Study(
             number=3,
         ),
     ),
-    tables=tables.tokens,
+    tables=tables.with_cells,
     figures={"tokens": figures.panels},
 )
 
@@ -302,6 +303,14 @@ PLANTED = Study(
     figures={"planted": figures.panels},
 )
 
+SCALES = Study(
+    name="scale",
+    arms={f"scale-{scale}": scale for scale in EMBEDDING_SCALES},
+    claims=(),
+    tables=tables.with_cells,
+    figures={"scale": figures.panels},
+)
+
 _LEVELS = {"adamw": "AdamW", "dropout": "and dropout", "every-token": "and loss on every token"}
 
 
@@ -344,4 +353,4 @@ TOWARDS_THE_PAPER = Study(
 
 _OF_ALL = (DEPTH, TRAINING_CELLS, CURRICULUM, TOKENS, PATCHING, GROKKING)
 ALL = tuple(study.name for study in _OF_ALL)
-STUDIES = {study.name: study for study in (*_OF_ALL, PLANTED, TOWARDS_THE_PAPER)}
+STUDIES = {study.name: study for study in (*_OF_ALL, PLANTED, SCALES, TOWARDS_THE_PAPER)}

@@ -266,9 +266,11 @@ def _learning_table(study: Study, design: Design, outcomes: Outcomes) -> Table:
 def write_report(design: Design, outcomes: Outcomes) -> str:
     """Covers every study that the folder holds, and returns the tables of those asked for."""
     folder, verdicts = design.folder, judge_study(design, outcomes)
-    save_figure(claims_figure(verdicts), folder / "claims")
     closing = _introduction(design, outcomes)
-    page = ["# The addition study", "![claims](claims.png)", *closing]
+    page = ["# The addition study", *closing]
+    if verdicts:
+        save_figure(claims_figure(verdicts), folder / "claims")
+        page.insert(1, "![claims](claims.png)")
     seeds = seeds_at(design, outcomes, design.budgets[-1])
     for study in (STUDIES[name] for name in design.held):
         runs = {
@@ -280,7 +282,10 @@ def write_report(design: Design, outcomes: Outcomes) -> str:
             tables.append(_learning_table(study, design, outcomes))
         section = [
             f"## {study.name}",
-            _verdict_table(found for found in verdicts if found["study"] == study.name),
+            *(
+                [_verdict_table(v for v in verdicts if v["study"] == study.name)]
+                * bool(study.claims)
+            ),
             *(table(header, rows) for header, rows in tables if rows),
         ]
         page += section

@@ -100,10 +100,10 @@ def curriculum(runs: ByArm, names: dict[str, str]) -> list[Table]:
 
 def comparison(runs: ByArm, names: dict[str, str]) -> list[Table]:
     rows: list[list[object]] = [
-        [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), *_helix(runs[arm], arm)[:3]]
+        [name, _percent(runs[arm], ()), *_learning(runs[arm], arm), *_helix(runs[arm], arm)[:4]]
         for arm, name in names.items()
     ]
-    return [(["training", "all, %", *_LEARNING, *_HELIX[:3]], rows)]
+    return [(["training", "all, %", *_LEARNING, *_HELIX[:4]], rows)]
 
 
 def starts(runs: ByArm, names: dict[str, str]) -> list[Table]:
@@ -127,7 +127,7 @@ def starts(runs: ByArm, names: dict[str, str]) -> list[Table]:
     return [(["start", *arrival_columns(HALF), *circles], rows), *comparison(runs, names)]
 
 
-def tokens(runs: ByArm, names: dict[str, str]) -> list[Table]:
+def with_cells(runs: ByArm, names: dict[str, str]) -> list[Table]:
     return [*comparison(runs, names), _by_cell(runs, names, quoted=False)]
 
 

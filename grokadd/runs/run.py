@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from grokadd.geometry.patching import intervene
 from grokadd.models.engines import TorchEngine
 from grokadd.models.model import Model
 from grokadd.models.scoring import decode
-from grokadd.models.tracing import Edit, Trace, trace_model
+from grokadd.models.tracing import Edit, Opened, Trace, trace_model
 from grokadd.models.transformer import Transformer
 from grokadd.models.user_model import as_model, check_answers, own_module
 from grokadd.runs.folder import (
@@ -184,6 +184,8 @@ class Run:
     ) -> Trace:
         """Run the model once, and read or edit its activations, named as in TransformerLens.
 
+        The activations of your own model are the outputs of its layers, under their own names.
+
         Arguments:
             problems: Texts as for `encode`. "123+45=168" covers the answer's positions too.
             edits: For a name such as "blocks.1.attn.hook_z", a function that returns the
@@ -194,7 +196,10 @@ class Run:
             A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its
             edit. All are tensors without gradients, and shorter problems are padded on the right.
         """
-        return trace_model(self._transformer("trace"), self.encode(problems), edits, names)
+        model, tokens = self.network, self.encode(problems)
+        if not isinstance(model, Transformer):
+            model = Opened(model, torch.from_numpy(self._trial.tokens[:, :-1]).long())
+        return trace_model(cast(Transformer, model), tokens, edits, names)
 
     def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
         """The residual stream after each layer, at the tokens `BOS a + b =`.

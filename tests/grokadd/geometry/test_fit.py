@@ -70,3 +70,17 @@ def test_wilson_interval(correct):
 def test_the_cheap_circular_share_is_the_fits():
     matrix = np.random.default_rng(0).standard_normal((100, 8))
     assert circular_share(matrix) == pytest.approx(ga.fit_helix(matrix).circular)
+
+
+def test_auto_finds_the_periods_and_the_fit_draws_its_circle():
+    rng, angles = np.random.default_rng(0), 2 * np.pi * np.arange(120)[:, None] / [7, 12]
+    circles = np.hstack([np.cos(angles), np.sin(angles)]) * [2, 1, 2, 1]
+    noise = rng.normal(size=(120, 32))
+    fit = ga.fit_helix(circles @ rng.normal(size=(4, 32)) + 0.3 * noise, periods="auto")
+    assert fit.periods == [7, 12]
+    assert list(fit.to_frame()["verdict"]) == ["circle"] * 2
+    assert repr(fit).startswith("HelixFit(T = 7: circle, T = 12: circle; r2 = 0.9")
+    clusters = [line.get_xydata() for line in fit.plot().lines]
+    assert len(clusters) == 7
+    assert all(each.std(axis=0).max() < 0.5 * np.hypot(*each.mean(axis=0)) for each in clusters)
+    assert "circle" not in repr(ga.fit_helix(noise, periods="auto"))

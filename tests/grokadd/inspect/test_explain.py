@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from own_code import Recurrent
 from support import FIXTURES, call, strict_json
 from torch import nn
 
@@ -201,3 +202,15 @@ def test_the_command_writes_a_report_and_leaves_other_files_alone(tmp_path, monk
     for flags, cure in [(["--out", run], "--out"), (["--cell", "1d+1d"], "give a cell")]:
         assert call("grokadd.explain", run, *flags) == 2
         assert cure in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_from_elsewhere_is_explained_and_traced_by_its_own_layers(tmp_path, no_report):
+    run = ga.train(tmp_path, modulus=23, model=Recurrent, steps=2, device="cpu")
+    stored, foreign = ga.explain_model(run), ga.explain_model(run.model, task=run.task)
+    assert stored.findings == foreign.findings
+    trace = run.trace(["3+7"], {"gru": lambda x: x * 0})
+    assert list(trace) == foreign.findings["streams"]
+    torch.testing.assert_close(trace.logits[0, 0], run.model.head.bias)
+    with pytest.raises(ga.InputError, match="with its task"):
+        ga.explain_model(run.model)

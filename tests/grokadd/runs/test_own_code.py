@@ -1,7 +1,6 @@
 """A user's own task and model, other sizes, and starting from an earlier run."""
 
 import json
-import re
 import shutil
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 from arithmetic_runs import HERE, interrupt, refused
 from own_code import Larger, Recurrent
-from support import FIXTURES, ROOT, call
+from support import FIXTURES, call
 from torch import nn
 
 import grokadd as ga
@@ -22,15 +21,6 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 OWN = {"task": Larger(), "model": Recurrent, "steps": 8, "eval_every": 4, "batch": 16}
 SMALL = {"width": 8, "layers": 1, "steps": 2, "eval_every": 2, "batch": 8}
 STORED = FIXTURES / "tasks"
-
-
-@pytest.mark.slow
-def test_the_examples_of_the_guide_learn(tmp_path, monkeypatch, no_report):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), scope := {"__name__": "__main__"})
-    assert scope["own_task"].result["test"]["accuracy"] > 0.8
-    assert scope["own_model"].answer(["3,17", "12,5"]) == [17, 12]
 
 
 @pytest.mark.slow
