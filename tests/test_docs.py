@@ -1,45 +1,86 @@
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
+
 import re
 import shlex
+import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
-from support import ROOT, run
+import tyro
+from matplotlib import pyplot
 
-from smoothrate._runkit.command import _parse
+ROOT = Path(__file__).parent.parent
+OUTSIDE = sorted(ROOT.glob("*.md"))  # of the site, which checks its own links
+TEXT = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [*OUTSIDE, *sorted((ROOT / "docs").rglob("*.md"))]
+}
+# What a page says of its examples, as an expression in their names.
+PROMISES = {
+    "README.md": "result['transformer'].height < result['my MLP'].height "
+    "and ax.get_title() == 'delayed' and test[-1] > 0.9",
+    "docs/grokadd/grokking.md": "found.kind == 'delayed'",
+    "docs/grokadd/helix.md": "ga.fit_helix(matrix).periodicity[0]['verdict'] == 'circle'",
+    "docs/grokadd/own-code.md": "own_task.result['test']['accuracy'] > 0.8 "
+    "and own_model.answer(['3,17', '12,5']) == [17, 12]",
+}
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+def blocks(language, text):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["smoothrate", "estimators", "grokadd"])
-def test_the_examples_of_a_guide_run_as_one_script(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text("\n".join(blocks))
-    printed = run("example", cwd=tmp_path, env={"MPLBACKEND": "Agg"}).stdout
-    assert printed.strip()
-    assert "failed" not in printed
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", sorted({*PROMISES, *(page for page in TEXT if blocks("python", TEXT[page]))})
+)
+def test_the_examples_of_a_page_run_as_one_script(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # Rendering would take most of the time.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    pyplot.switch_backend("Agg")
+    exec("\n".join(blocks("python", TEXT[page])), scope := {"__name__": "__main__"})
+    pyplot.close("all")
+    assert "failed" not in capsys.readouterr().out  # a sweep reports a failed fit, and goes on
+    if page in PROMISES:
+        assert eval(PROMISES[page], scope)
 
 
 def commands():
-    text = "\n".join(page.read_text() for page in PAGES)
-    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
-    return sorted(set(re.findall(r"-m ((?:smoothrate|grokadd)\.[^&\n]*)", blocks)))
+    """Those in shell blocks, and those in running text with a flag and no PLACEHOLDER."""
+    text = "\n".join(TEXT.values())
+    lines = "\n".join(blocks("sh", text)).replace("\\\n", "").splitlines()
+    spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    whole = (span for span in spans if " --" in span and not re.search(r"\s[A-Z…]", span))
+    lines += [" ".join(span.split()) for span in whole]
+    found = (re.search(r"(?:^|-m )(smoothrate|grokadd)[ .]([^&]*)", line) for line in lines)
+    return sorted({shlex.join([m[1], *shlex.split(m[2], comments=True)]) for m in found if m})
 
 
 @pytest.mark.parametrize("command", commands())
-def test_the_commands_shown_have_flags_that_exist(command, monkeypatch):
-    monkeypatch.setattr(sys, "argv", words := shlex.split(command, comments=True))
-    kind = import_module(words[0]).Flags
-    assert isinstance(_parse(kind, words[0]), kind)
+def test_the_commands_shown_have_flags_that_exist(command):
+    package, name, *flags = shlex.split(command)
+    kind = import_module(f"{package}.{name}").Flags
+    assert isinstance(tyro.cli(kind, args=flags, config=[tyro.conf.FlagCreatePairsOff]), kind)
 
 
-@pytest.mark.parametrize("package", ["smoothrate", "grokadd"])
-def test_the_api_page_lists_every_export(package):
-    section = (ROOT / "docs/api.md").read_text().split(f"## {package}")[1].split("## ")[0]
-    assert [name for name in import_module(package).__all__ if f"`{name}`" not in section] == []
+@pytest.mark.parametrize("page", OUTSIDE, ids=lambda page: page.name)
+def test_links_outside_the_site_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", TEXT[page.name]):
+        assert (ROOT / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", TEXT[target or page.name].lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_sound_links_and_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    reference = (tmp_path / "api.html").read_text(encoding="utf-8")
+    for package in ("smoothrate", "grokadd"):
+        names = import_module(package).__all__
+        assert [name for name in names if f'id="{package}.{name}"' not in reference] == []
