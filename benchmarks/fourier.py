@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from benchmarks.timing import Setup, race, require_agreement, require_package, row, seconds_of
+from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.threads import limit_threads, over_ranges
-from smoothrate.functions.fourier import FourierBasis
-from smoothrate.functions.spaces import (
+from smoothrate.spaces.fourier import FourierBasis
+from smoothrate.spaces.smoothness import (
     Anisotropic,
-    Floats,
     Mixed,
     Space,
     kept_blocks,

@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.timing import Setup, race, require_agreement, row
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import flushed_denormals, limit_threads
-from smoothrate.estimators.baselines.short_attention import attend
-from smoothrate.estimators.trained.options import TrainedOptions
+from smoothrate.estimators.options import TrainedOptions
+from smoothrate.estimators.rivals import attend
 from smoothrate.estimators.trained.ranking import Ranking
-from smoothrate.estimators.trained.ranking_gradients import FusedGradient, PlainGradient
+from smoothrate.estimators.trained.ranking_descent import FusedGradient, PlainGradient
 
 _BATCH = 256
 

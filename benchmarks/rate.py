@@ -12,15 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators.searched.options import SearchOptions
+from smoothrate.estimators.interface import Task
+from smoothrate.estimators.options import SearchOptions, TrainedOptions
 from smoothrate.estimators.searched.transformer import SearchedTransformer
-from smoothrate.estimators.task import Task
-from smoothrate.estimators.trained.estimator import TrainedTransformer
-from smoothrate.estimators.trained.options import TrainedOptions
-from smoothrate.experiments.settings import Settings
-from smoothrate.functions.targets import draw_target, sample_data
-from smoothrate.networks.attention import windowed_attention
-from smoothrate.studies.measure import measure_rate
+from smoothrate.estimators.trained.descent import TrainedTransformer
+from smoothrate.measure import measure_rate
+from smoothrate.networks import windowed_attention
+from smoothrate.spaces.targets import draw_target, sample_data
+from smoothrate.sweeps.settings import Settings
 
 LENGTH, RADIUS, HEADS, SIZE = 4096, 8, 8, 16
 _REPEATS = 4

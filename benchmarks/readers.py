@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.timing import Setup, race, row
 from grokadd.geometry.matrix_file import read_matrix
 from grokadd.tasks.problem_file import read_problems
-from smoothrate.readers.curve_table import Columns, read_curves
+from smoothrate.curves.table import ColumnChoices, read_curves
 
 
 def _plain(path: Path) -> list[list[str]]:
@@ -29,7 +29,7 @@ def against_csv(setup: Setup) -> Iterator[list[str]]:
         ),
         "read a curve, 100,000 rows": (
             "step,loss\n" + "".join(f"{n},{n**-0.3}\n" for n in range(1, 100_001)),
-            partial(read_curves, asked=Columns()),
+            partial(read_curves, asked=ColumnChoices()),
         ),
         "read prose, 50,000 lines": (prose * 50_000 + "1+1\n", read_problems),
         "read prose, 100,000 lines": (prose * 100_000 + "1+1\n", read_problems),

@@ -16,9 +16,9 @@ from benchmarks.timing import Setup, race, show_seconds
 from grokadd.models.fused.network import pack
 from grokadd.tasks.tokens import VOCABULARY
 from smoothrate._runkit.threads import limit_threads
-from smoothrate.estimators.searched.options import SearchOptions
+from smoothrate.estimators.options import SearchOptions
 from smoothrate.estimators.searched.spline import Schedule, matern_modes, train_spline
-from smoothrate.networks.attention import windowed_attention
+from smoothrate.networks import windowed_attention
 
 GROWTH_COLUMNS = ("ten times the", "time", "ratio", "peak MiB")
 SHARE_COLUMNS = ("training step", "time", "GFLOP/s", "of the machine's")
@@ -29,7 +29,7 @@ _COMMANDS = ("smoothrate.rate_experiment", "smoothrate.theory", "smoothrate.fit_
              "grokadd.explain")  # fmt: skip
 _COMPILATIONS = """
 import smoothrate as sr
-from smoothrate.functions import fourier
+from smoothrate.spaces import fourier
 sr.sample_data(sr.sample_target(sr.Mixed([[1]]), 4), 9)
 print(sum(fourier._combine.stats.cache_misses.values()))
 """

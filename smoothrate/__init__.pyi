@@ -1,17 +1,14 @@
 from ._runkit.checks import InputError
-from .estimators.adapters import from_sklearn, from_torch
-from .estimators.catalogue import estimator
-from .estimators.task import Task
-from .functions.floor import risk_floor
-from .functions.piecewise import Piecewise
-from .functions.problem import Problem
-from .functions.spaces import Anisotropic, Mixed
-from .functions.target_file import load_target
-from .functions.targets import Target, sample_data, sample_target
-from .networks.construction import construct_network
-from .rates.power_law import fit_power_law
-from .studies.measure import measure_rate
-from .studies.result import Result, load_result
+from .approximation.construction import construct_network
+from .curves.power_law import fit_power_law
+from .estimators.factories import estimator, from_sklearn, from_torch
+from .estimators.interface import Task
+from .measure import Result, load_result, measure_rate
+from .spaces.piecewise import Piecewise
+from .spaces.problems import Problem
+from .spaces.smoothness import Anisotropic, Mixed, risk_floor
+from .spaces.target_file import load_target
+from .spaces.targets import Target, sample_data, sample_target
 
 __all__ = [
     "Anisotropic",

@@ -11,10 +11,10 @@ from smoothrate._runkit.checks import InputError, check_choice, check_real
 from smoothrate._runkit.command import given, run_command
 from smoothrate._runkit.presentation import curve_style, literal, new_figure, save_figure, table
 from smoothrate._runkit.storage import to_json, writing_to
-from smoothrate.readers.curve_table import Columns, CurveFile, Series, read_curves
+from smoothrate.curves.table import ColumnChoices, CurveFile, Series, read_curves
 
 if TYPE_CHECKING:
-    from smoothrate.rates.power_law import PowerLaw
+    from smoothrate.curves.power_law import PowerLaw
 
 _MARKS = {"point": ".", "comma": ","}
 _MAX_DRAWN = 2000  # points of one curve; the fit uses them all
@@ -84,7 +84,7 @@ def _reading(found: CurveFile) -> str:
 
 
 def main(flags: Flags) -> None:
-    from smoothrate.rates.power_law import fit_power_law
+    from smoothrate.curves.power_law import fit_power_law
 
     if flags.decimal is not None:
         check_choice("decimal", flags.decimal, _MARKS)
@@ -98,7 +98,7 @@ def main(flags: Flags) -> None:
             raise InputError("no file was given; name a table of sizes and errors first")
         path, group = Path(group[-1]), group[:-1]
     mark = _MARKS.get(flags.decimal or "")
-    columns = Columns(flags.size, flags.error, group, mark, flags.best, flags.zero)
+    columns = ColumnChoices(flags.size, flags.error, group, mark, flags.best, flags.zero)
     found = read_curves(path, columns, flags.encoding)
     curves, level = found.curves, _irreducible(flags.irreducible)
     laws, refusals = {}, []

@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.checks import InputError, check_choice
 from smoothrate._runkit.command import given, resources_of, run_command
-from smoothrate.experiments.settings import Settings
+from smoothrate.sweeps.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,20 +36,30 @@ class Flags(Settings):
 
 
 def main(flags: Flags) -> None:
-    from smoothrate.studies.running import open_study
+    from smoothrate.approximation.experiment import APPROXIMATION, Approximation
+    from smoothrate.sweeps.comparison import open_sweeps
+    from smoothrate.sweeps.presets import PRESETS
+    from smoothrate.sweeps.spec import read_settings
 
     if flags.preset and flags.config:
         raise InputError("--preset and --config both give the settings; drop one")
     folder = flags.out or Path("runs", flags.preset or "rate")
-    resources = resources_of(flags, timeout=flags.fit_timeout)
-    settings = given(flags, Settings)
-    study = open_study(folder, flags.preset, flags.config, settings, resources, flags.refit)
+    resources, typed = resources_of(flags, timeout=flags.fit_timeout), given(flags, Settings)
+    config = read_settings(flags.config) if flags.config else None
+    name = (config or {}).get("preset", flags.preset or "default")
+    check_choice("preset", name, [*PRESETS, APPROXIMATION])
+    experiment = (
+        Approximation(folder, config or {}, typed | ({"refit": True} if flags.refit else {}))
+        if name == APPROXIMATION
+        else open_sweeps(folder, name, config, typed, resources, flags.refit)
+    )
     if flags.dry_run:
-        print(study.dry_run(resources))
+        print(experiment.dry_run(resources))
         return
-    print(f"{study.run(resources)}\n\nReport: {folder / 'report.md'}")
-    if not study.has_results:
-        print(f"error: all the {study.noun} failed; the report gives the reasons", file=sys.stderr)
+    print(f"{experiment.run(resources)}\n\nReport: {folder / 'report.md'}")
+    if not experiment.has_results():
+        message = f"all the {experiment.noun} failed; the report gives the reasons"
+        print(f"error: {message}", file=sys.stderr)
         sys.exit(1)
 
 

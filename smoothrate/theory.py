@@ -18,7 +18,7 @@ class Flags:
     a: tuple[float, ...] = (1.0, 2.5, 4.0)
     """Smoothness of offsets 0, +1, -1, …; with --family, one value: the first (by default 1)."""
     family: str | None = None
-    """An infinite rule in m = channel × place: linear, a + g(m-1); power, a·m^g; geometric,
+    """A formula in m = channel × place: linear, a + g(m-1); power, a·m^g; geometric,
     a(1+g)^(m-1); logarithmic, a + g·log m; or constant."""
     growth: float = 1.5
     """The family's g."""
@@ -41,13 +41,13 @@ class Flags:
 
 
 def _predict(flags: Flags) -> Any:
-    from smoothrate.functions.spaces import SPACES
-    from smoothrate.rates.symbolic import predict_family, predict_finite
+    from smoothrate.spaces.smoothness import SPACES
+    from smoothrate.spaces.theorem import predict_family, predict_finite
 
     check_choice("space", flags.space, SPACES)
     if flags.family is None:
         if "growth" in given(flags):
-            raise InputError("--growth belongs to a rule; add --family")
+            raise InputError("--growth belongs to a family; add --family")
         space = SPACES[flags.space].from_offsets(
             flags.a, radius=flags.radius, channels=flags.channels
         )
@@ -61,7 +61,7 @@ def _predict(flags: Flags) -> Any:
 
 
 def _facts(flags: Flags) -> dict[str, Any]:
-    from smoothrate.rates.symbolic import balance, network_sizes, sequences_needed
+    from smoothrate.spaces.theorem import balance, network_sizes, sequences_needed
 
     check_real("noise", flags.noise, 1e-6, 1e6)
     check_integer("outputs", flags.outputs, 1, 10**9)

@@ -30,8 +30,9 @@ def callers_state():
 def use_the_library():
     space = sr.Mixed.from_offsets([1, 2])
     sr.construct_network(sr.sample_target(space, 4), 0.01)(np.zeros((1, 3, 1)))
-    options = {"sizes": [8, 16, 32], "repeats": 1, "workers": 1, "rule": {"score_steps": 1}}
-    result = sr.measure_rate(sr.Piecewise(space), ["transformer"], **options)
+    options = {"sizes": [8, 16, 32], "repeats": 1, "workers": 1}
+    brief = {"transformer": sr.estimator("transformer", score_steps=1)}
+    result = sr.measure_rate(sr.Piecewise(space), brief, **options)
     stored = ga.load_run(FIXTURES / "format-1/addition")
     stored.patch_helix([10])
     return result["transformer"].failures, ga.fit_helix(stored.embeddings()).r2 > 0

@@ -9,7 +9,7 @@ import pytest
 import grokadd
 import smoothrate
 from grokadd.runs.recipes import Settings as RunSettings
-from smoothrate.experiments.settings import SPACE_SETTINGS, Settings
+from smoothrate.sweeps.settings import SPACE_SETTINGS, Settings
 
 RELEASED = {
     smoothrate: """

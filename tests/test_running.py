@@ -24,7 +24,7 @@ RATE = "smoothrate.rate_experiment"
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_fit_that_never_returns_is_named_stopped_and_tried_again(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("smoothrate.studies.measure.PATIENCE", 0.5)
+    monkeypatch.setattr("smoothrate.sweeps.sweep.PATIENCE", 0.5)
     monkeypatch.setenv("TOY_STUCK_AT", "8")
     settings = {"sizes": [8, 16, 32], "repeats": 1, "workers": 1, "device": "cpu", "out": tmp_path}
     arguments = sr.Mixed([[1]]), ["toy_estimators:Stuck"]

@@ -10,7 +10,7 @@ from support import FIXTURES, call
 import grokadd as ga
 import smoothrate as sr
 from grokadd.paper.design import design_for
-from smoothrate.estimators.searched.options import SearchOptions
+from smoothrate.estimators.options import SearchOptions
 
 EXPECTED = json.loads((FIXTURES / "format-1/expected.json").read_text())
 
@@ -77,7 +77,7 @@ def test_a_newer_format_is_refused(stored, load, folder, file):
 
 
 def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
-    kept = SearchOptions(**sr.load_result(stored / "sweep").plan.constants.of("transformer"))
+    kept = SearchOptions(**sr.load_result(stored / "sweep").spec.options_of("transformer"))
     assert (kept.precision(2**20, 1), kept.prior(1, 2.5)) == (0, (1, kept.length_scale))
     assert (kept.pooling, kept.saga, kept.head_power) == (0, False, 1.0)
     assert (kept.score_sharpness, kept.score_readout_lr, kept.score_penalty) == (15, 0.03, 20)
@@ -87,7 +87,7 @@ def test_an_earlier_sweep_keeps_the_rule_that_it_started_with(stored):
 
 def test_a_piecewise_sweep_keeps_its_attention_schedule():
     result = sr.load_result(FIXTURES / "piecewise-rule")
-    kept = SearchOptions(**result.plan.constants.of("transformer"))
+    kept = SearchOptions(**result.spec.options_of("transformer"))
     assert (kept.score_sharpness, kept.score_hardening, kept.score_products) == (16, 1, 3)
     written = json.loads((FIXTURES / "piecewise-rule/result.json").read_text())["estimators"]
     assert result["transformer"].exponent == pytest.approx(written["transformer"]["exponent"])

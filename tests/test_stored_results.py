@@ -19,7 +19,7 @@ from support import FIXTURES, ROOT, call
 from toy_estimators import Mean
 
 import smoothrate as sr
-from grokadd.config.user_code import user_code
+from grokadd.runs.user_code import user_code
 from smoothrate._runkit.identity import identity, written_identity
 
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
@@ -29,7 +29,7 @@ SETTINGS = {"shift": 0.0}
 
 @pytest.fixture(autouse=True)
 def no_sweep_report(monkeypatch, no_figures):
-    monkeypatch.setattr("smoothrate.studies.measure.write_report", lambda *_: None)
+    monkeypatch.setattr("smoothrate.sweeps.sweep.write_report", lambda *_: None)
 
 
 class Shifted(Mean):
@@ -209,7 +209,7 @@ def test_targets_that_are_too_short_for_a_new_size_are_continued(tmp_path):
         assert grown["ridge"].points == [*old, fresh[-1]]
     assert before.items() < files(folder).items()
     assert grown.fitted("ridge", 64).risk == pytest.approx(old[-1]["risk"])
-    assert grown.plan.cautions() == []
+    assert grown.spec.cautions() == []
     short, long = sorted(
         (sr.load_target(p).coefficients for p in folder.glob("targets/*")), key=len
     )
@@ -381,12 +381,6 @@ def test_an_impossible_record_is_damaged(change, tmp_path, caplog):
     assert "damaged" in caplog.text
 
 
-def test_a_rule_that_states_a_default_changes_nothing():
-    rules = [{}, {"rule": {"max_heads": 12}}]
-    plans = [sr.measure_rate(SPACE, ["ridge"], **SMALL, **rule).plan for rule in rules]
-    assert plans[0].constants == plans[1].constants
-
-
 def test_a_subclass_that_changes_the_inputs_is_refused():
     class Skewed(sr.Mixed):
         def draw_inputs(self, rng, n, outputs):
@@ -437,7 +431,7 @@ def test_networks_of_another_design_are_kept_aside_when_more_are_added(tmp_path,
     stored = json.loads((folder / "result.json").read_text())["networks"]["trained"]
     assert sr.load_result(folder)["trained"]["exponent"] == pytest.approx(stored["exponent"])
     made = {"error": 0.5, "nonzeros": 9, "max_weight": 1}
-    monkeypatch.setattr("smoothrate.experiments.approximation._measure", lambda *_: made)
+    monkeypatch.setattr("smoothrate.approximation.experiment._measure", lambda *_: made)
     flags = ["--config", folder / "config.json", "--repeats", 2, "--out", folder]
     assert call("smoothrate.rate_experiment", *flags) == 0
     assert [point["error"] for point in sr.load_result(folder)["trained"]["points"]] == [0.5] * 3

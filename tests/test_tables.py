@@ -12,7 +12,7 @@ from grokadd.geometry.matrix_file import read_matrix
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import read_config
 from smoothrate._runkit.tables import read_table
-from smoothrate.readers.curve_table import Columns, read_curves
+from smoothrate.curves.table import ColumnChoices, read_curves
 
 NAMES = st.text("abé森 ,;|\t\"'#", max_size=6).map(lambda middle: f"m{middle}m")
 ROWS = st.lists(st.tuples(NAMES, st.integers(1, 10**9), st.floats(1e-9, 1e9)), min_size=1)
@@ -49,7 +49,7 @@ PIECES += ["model", "acc", "Total", '{"n":', "[1,"]
 def test_any_text_gives_a_result_or_a_refusal(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_text(text, encoding="utf-8")
     with contextlib.suppress(InputError):
-        assert read_curves(path, Columns(), "utf-8").curves
+        assert read_curves(path, ColumnChoices(), "utf-8").curves
     with contextlib.suppress(InputError):
         assert read_matrix(path, None, None, "utf-8").ndim == 2
 

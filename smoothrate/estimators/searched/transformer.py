@@ -1,29 +1,106 @@
 """The `transformer` estimator: a one-block member of the paper's class, fitted in two parts.
 
 As in the proof, each head fetches one channel at one offset, and a sparse ReLU network does the
-rest. Where the heads look is found by a greedy search on the training sample (`head_search.py`),
-in turns with gradient descent on the ReLU network (`spline.py`). Predictions come from the
-assembled `network.Transformer`, so what is scored is in the class by construction.
+rest. Where the heads look is found by a greedy search on the training sample, in turns with
+gradient descent on the ReLU network (`spline.py`). Predictions come from the assembled
+`Transformer`, so what is scored is in the class by construction.
+
+A coordinate's evidence is a Bayes factor: that the current residual holds a smooth function of it,
+alone or times a smooth function of one of the first two chosen coordinates, against that the
+residual is noise. Among d candidates it takes a factor of d/3 to get a head, so the price of
+distractors grows like log d.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from scipy.special import logsumexp
 from torch import Tensor, nn
 
+from smoothrate._runkit.arrays import Floats
+from smoothrate._runkit.jit import kernel
+from smoothrate._runkit.simd import lanes, load, store
+from smoothrate.estimators.interface import Task
 from smoothrate.estimators.loop import predict_in_pieces
-from smoothrate.estimators.searched.head_search import head_evidence, new_heads
-from smoothrate.estimators.searched.options import SearchOptions
+from smoothrate.estimators.options import SearchOptions
+from smoothrate.estimators.searched.importance import KNOTS, Scores, fit_scores
 from smoothrate.estimators.searched.spline import (
     Schedule,
     SplineNetwork,
     matern_modes,
     train_spline,
 )
-from smoothrate.estimators.task import Task
-from smoothrate.functions.spaces import Floats, Singles
-from smoothrate.networks.transformer import POSITION_SIZE, Block, Transformer
+from smoothrate.networks import POSITION_SIZE, Block, RankingTransformer, Transformer
+from smoothrate.spaces.smoothness import Singles
+
+_BINS, _MODES = 16, 6
+_PARTNER_MODES = (4, 3)
+_PROBES = 1 + sum(_PARTNER_MODES)
+_LANES = lanes(_PROBES)
+_AMPLITUDES = np.r_[0, np.geomspace(1e-5, 1, 11)]  # equally likely variances of an effect
+
+
+@kernel
+def _binned_sums(x: Floats, outputs: int, probes: Floats) -> Floats:
+    """(coordinates, bins, probes): each probe summed over the windows that fall in each bin."""
+    n, length, channels = x.shape
+    sums = np.zeros(((length - outputs + 1) * channels, _BINS, _PROBES))
+    flat = x.reshape(-1)
+    for row in range(n * outputs):
+        start = (row // outputs * length + row % outputs) * channels
+        probe = load(probes, row * _PROBES, _LANES)
+        for coordinate in range(len(sums)):
+            place = max(0, min(int(flat[start + coordinate] * _BINS), _BINS - 1))
+            at = (coordinate * _BINS + place) * _PROBES
+            store(sums, at, load(sums, at, _LANES) + probe)
+    return sums
+
+
+def _log_factor(scores: Floats, variances: Floats) -> Floats:
+    """Scores (coordinates, k) are N(0, 1 + amplitude · variances), against N(0, 1)."""
+    spread = _AMPLITUDES[:, None] * variances
+    evidence = (scores**2 @ (spread / (1 + spread)).T - np.log1p(spread).sum(axis=1)) / 2
+    return logsumexp(evidence, axis=1) - np.log(len(_AMPLITUDES))
+
+
+def head_evidence(
+    x: Floats, residual: Floats, chosen: Singles, noise: float, a_dagger: float, length_scale: float
+) -> Floats:
+    """The log Bayes factor of each coordinate of the window, in the order (offset, channel).
+
+    `residual` is (n, outputs), and `chosen` (n · outputs, heads) holds the fetched coordinates.
+    """
+    modes = matern_modes(min(a_dagger, 4), length_scale, _MODES, _BINS).astype(np.float64)
+    variances = (modes**2).mean(axis=0)
+    modes /= np.sqrt(variances)
+    centred = residual.ravel() - residual.mean()
+    probes, probe_variances = np.zeros((len(centred), _PROBES)), np.zeros(_PROBES)
+    probes[:, 0], column = centred, 1
+    for z, count in zip(chosen.T, _PARTNER_MODES, strict=False):
+        bins = (z * _BINS).astype(int).clip(0, _BINS - 1)
+        probes[:, column : column + count] = centred[:, None] * modes[bins, :count]
+        probe_variances[column : column + count] = variances[:count]
+        column += count
+    scatter = max(centred.var(), noise**2)
+    scores = modes.T @ _binned_sums(x, residual.shape[1], probes) / np.sqrt(len(centred) * scatter)
+    signal = len(centred) / scatter * variances
+    products = np.outer(signal, probe_variances[1:]).ravel()
+    return _log_factor(scores[:, :, 0], signal) + _log_factor(
+        scores[:, :, 1:].reshape(len(scores), -1), products
+    )
+
+
+def new_heads(evidence: Floats, taken: list[int]) -> NDArray[np.intp]:
+    """New coordinates for heads, the likeliest first; at least one if there is no head yet."""
+    order = np.argsort(-evidence, kind="stable")
+    passing = evidence[order] > np.log(len(evidence) / 3)
+    passing[0] |= not taken
+    return order[passing & ~np.isin(order, taken)]
+
 
 MARGIN = 20.0  # other offsets leak a weight of e^−20 into a head
 
@@ -160,3 +237,108 @@ def write_feed(block: Block, slots: Tensor, fitted: SearchedTransformer) -> None
     )
     readout.weight.copy_(torch.from_numpy(spline.readout).repeat(bundle) / bundle)
     readout.bias.fill_(spline.constant)
+
+
+_SHARPNESS = 1e8
+
+
+class RankedTransformer:
+    """On piecewise targets, in the form that the proof uses.
+
+    The first block scores each token (`importance.py`). Each later block has one head, which
+    fetches the best-scored token that no earlier head took. The last ReLU network is fitted to
+    those tokens exactly as it is to fixed offsets. The heads are sharp enough to sort, so
+    `predict` sorts; the tests hold it to the assembled network.
+    """
+
+    def __init__(self, task: Task, options: SearchOptions) -> None:
+        self.task, self.options, self._window = task, options, task.ranked_window
+        self._ranks = min(options.ranks, self._window)
+        flat = task.one_output(self._ranks // 2, task.channels)
+        self._search = SearchedTransformer(flat, options)
+
+    def _best_tokens(self, x: Floats) -> Floats:
+        """(n · outputs, ranks, channels)."""
+        windows = sliding_window_view(self.scores(x), self._window, axis=1)
+        places = np.argsort(-windows, axis=2)[..., : self._ranks]
+        tokens = places + self.task.reach + np.arange(places.shape[1])[:, None]
+        return x[np.arange(len(x))[:, None, None], tokens].reshape(-1, self._ranks, x.shape[2])
+
+    def fit(self, x: Floats, y: Floats) -> None:
+        task = self.task
+        self.scores = fit_scores(task, self.options, x, y)
+        self._search.train(self._best_tokens(x), y.reshape(-1, 1))
+        self.model = _assemble_ranking(task, self.scores, self._search, float(np.abs(y).max()))
+        self.model.constrain(task.max_weight, task.max_nonzeros)
+        self.details = {"heads": len(self.model.blocks) - 1, **self.model.size()}
+
+    def predict(self, x: Floats) -> Floats:
+        if self.task.max_weight or self.task.max_nonzeros:  # a clipped head may no longer sort
+            return predict_in_pieces(self.model, x)
+        values = self._search.spline(self._search.fetch(self._best_tokens(x), self._search.heads))
+        return values.reshape(len(x), -1).clip(-self.model.clip, self.model.clip)
+
+    @torch.no_grad()
+    def weights_on_windows(self, x: Floats) -> Floats:
+        """(heads, n, outputs, 2V+1): the assembled network's weights on each window."""
+        return self.model.trace(torch.from_numpy(x))[1].numpy()
+
+
+def transformer(task: Task, options: SearchOptions) -> RankedTransformer | SearchedTransformer:
+    return (RankedTransformer if task.piecewise else SearchedTransformer)(task, options)
+
+
+def _write_scoring(model: Transformer, block: Block, scores: Scores, stream: list[Tensor]) -> None:
+    """The first block: it writes the constant 1, the score, the channels and the place."""
+    one, score, channels, place = stream[:4]
+    span, count = scores.tables.shape[:2]
+    slots = POSITION_SIZE + count + torch.arange(span * count).view(span, count)
+    for head in range(span):
+        model.aim(block, head, head - span // 2, 2 * MARGIN)
+        block.value[head, slots[head], POSITION_SIZE + torch.arange(count)] = 1
+    hidden, out = block.linears()
+    for weight in block.feed.parameters():
+        weight.zero_()
+    tables = torch.from_numpy(scores.tables).flatten(0, 1)[..., None]
+    kinks = write_hinges(hidden, slots.flatten(), tables)[0]
+    copies, spikes = torch.arange(len(kinks), len(hidden.bias)).split([count, model.period])
+    out.bias[one], out.weight[score, : len(kinks)] = 1, kinks
+    hidden.weight[copies, POSITION_SIZE + torch.arange(count)] = 1
+    out.weight[channels, copies] = 1
+    # relu(cos(θ − θ_k) − cos φ) is zero at every position but the k-th of each period.
+    step = math.tau / model.period
+    angles = step * torch.arange(model.period).double()
+    hidden.weight[spikes, :POSITION_SIZE] = torch.stack([angles.cos(), angles.sin()], dim=1)
+    hidden.bias[spikes] = -math.cos(step)
+    out.weight[place, spikes] = 1 / (1 - math.cos(step))
+
+
+@torch.no_grad()
+def _assemble_ranking(
+    task: Task, scores: Scores, search: SearchedTransformer, clip: float
+) -> RankingTransformer:
+    radius, span, count = task.radius - task.reach, 2 * task.reach + 1, task.channels
+    period, heads = 2 * max(radius, task.reach) + 1, [divmod(h, count) for h in search.heads]
+    sizes = [1, 1, count, period, period, len(heads)]
+    stream, size = list(torch.arange(sum(sizes)).split(sizes)), sum(sizes)
+    one, score, channels, place, taken, slots = stream
+    hidden = span * count * (KNOTS - 1) + count + period
+    first = Block(task.reach, span, [POSITION_SIZE + (span + 1) * count, hidden, size])
+    feeds = [[size, size]] * max(heads)[0] + [feed_sizes(size, search)]
+    later = [Block(radius, 1, feed, key_size=1 + period) for feed in feeds]
+    model = RankingTransformer(count, [first, *later], clip).double()
+    model.embedding[POSITION_SIZE : POSITION_SIZE + count] = torch.eye(count)
+    _write_scoring(model, first, scores, stream)
+    gain, spread = math.sqrt(_SHARPNESS), 1 + float(np.ptp(scores.tables, axis=2).sum())
+    marks = 1 + torch.arange(period)
+    for block in later:
+        block.query[0, 0, one], block.key[0, 0, score] = gain, gain / spread
+        block.query[0, marks, taken], block.key[0, marks, place] = -gain, gain
+        block.value[0, taken, place] = 1
+    for block in later[:-1]:
+        block.linears()[0].weight.copy_(torch.eye(size))
+        block.linears()[0].bias.zero_()
+    for slot, (rank, channel) in zip(slots, heads, strict=True):
+        later[rank].value[0, slot, channels[channel]] = 1
+    write_feed(later[-1], slots, search)
+    return model

@@ -1,24 +1,25 @@
-"""The loss and gradient of `module.py` in numba, and Adam's update.
+"""The gradient of half the mean squared error on a batch: by fused kernels, or by autograd.
 
 The ReLUs that read one head add up to a piecewise-linear function of it. So each step sorts them by
 the point at which they turn on, and a sample then needs one slope and one intercept for each head,
 however many units there are. The sums are the same as in the plain module, in another order.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy import float32
 from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
-from smoothrate._runkit.simd import Lanes, load, positive, store, total, zeros
-from smoothrate.functions.spaces import Singles
+from smoothrate._runkit.simd import Lanes, lanes, load, positive, store, total, zeros
+from smoothrate.estimators.trained.network import OffsetTransformer, Weights
+from smoothrate.spaces.smoothness import Singles
 
 _BLOCK = 32  # rows that go through each pass together, so that none waits for the one before
 _CELLS_PER_UNIT = 16
 _REACH = float32(3)  # the lookup covers ±this many standard deviations; beyond it, a scan does
-_TINY = float32(1e-15)  # a silenced weight keeps this gradient, lest denormals slow the step
 
 
 @inline
@@ -267,17 +268,47 @@ def feed_gradient(
     return loss / (2 * rows)
 
 
-@kernel
-def adam_update(
-    weights: Singles, gradient: Singles, first: Singles, second: Singles, rates: Singles,
-    decays: Singles, pace: float, beta1: float, beta2: float, step: int,
-) -> None:  # fmt: skip
-    """`decays` are L2 penalties, and so pass through the moments with the gradient."""
-    stride, unbias = float32(pace / (1 - beta1**step)), float32(1 / (1 - beta2**step))
-    fresh1, fresh2 = float32(1 - beta1), float32(1 - beta2)
-    for i in range(len(weights)):
-        g = gradient[i] + decays[i] * weights[i]
-        g = _TINY if abs(g) < _TINY else g
-        first[i] += fresh1 * (g - first[i])
-        second[i] += fresh2 * (g * g - second[i])
-        weights[i] -= stride * rates[i] * first[i] / (np.sqrt(second[i] * unbias) + float32(1e-9))
+class Gradient(Protocol):
+    x: Singles  # (rows, window · channels): standardised windows
+    y: Singles
+
+    def __call__(self, weights: Weights, rows: slice, gradient: Weights) -> float:
+        """Write the gradient on these rows into `gradient`, and return the loss."""
+
+
+class FusedGradient:
+    def __init__(self, x: Singles, y: Singles) -> None:
+        self.x, self.y = x, y
+        self._order = np.empty((0, 0), np.int32)  # of each head's units, at the last step
+
+    def __call__(self, weights: Weights, rows: slice, gradient: Weights) -> float:
+        if self._order.shape != weights.gain.shape:
+            self._order = np.argsort(-weights.bias / weights.gain).astype(np.int32)
+        attention, reads = read_vectors(*weights[:3])
+        heads = self.x[rows] @ reads.T
+        d_heads, width = np.empty_like(heads), lanes(weights.shift.shape[1])
+        feed = (weights[3:9], gradient[3:9], self._order)
+        loss = feed_gradient(heads, self.y[rows], *feed, d_heads, width)
+        read_gradient(attention, *weights[1:3], d_heads.T @ self.x[rows], *gradient[:3])
+        return loss
+
+
+class PlainGradient:
+    """The reference, and the path on a GPU, where the sample stays."""
+
+    def __init__(self, x: Singles, y: Singles, device: str) -> None:
+        self.x, self.y = x, y
+        self._x, self._y = (torch.as_tensor(part, device=device) for part in (x, y))
+        self._module: OffsetTransformer | None = None
+
+    def __call__(self, weights: Weights, rows: slice, gradient: Weights) -> float:
+        if self._module is None or self._module.logits.shape != weights.logits.shape:
+            self._module = OffsetTransformer(weights).to(self._x.device)
+        parameters = list(self._module.parameters())
+        torch.nn.utils.vector_to_parameters(self._x.new_tensor(weights.flat), parameters)
+        with torch.enable_grad():
+            outputs = self._module(self._x[rows].unflatten(1, (weights.sizes.window, -1)))
+            loss = (outputs[:, 0] - self._y[rows]).square().mean() / 2
+            parts = torch.autograd.grad(loss, parameters)
+        gradient.flat[:] = torch.nn.utils.parameters_to_vector(parts).cpu().numpy()
+        return loss.item()

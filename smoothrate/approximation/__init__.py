@@ -1,0 +1,1 @@
+"""How fast a transformer's error falls with its size, when there is no noise."""

@@ -1,0 +1,1 @@
+"""Learning curves: reading them, fitting power laws to them, and showing them."""

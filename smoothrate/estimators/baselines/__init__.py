@@ -1,1 +1,0 @@
-"""The estimators that the transformers are compared with."""

@@ -1,0 +1,366 @@
+"""The networks that our transformers are compared with, trained end to end by `loop.py`.
+
+All but `PlainTransformer` are given standardised inputs.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from smoothrate._runkit.arrays import Floats
+from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.jit import inline, kernel
+from smoothrate._runkit.simd import exp, lanes, load, maximum, reciprocal, store, zeros
+from smoothrate.estimators.interface import Task
+from smoothrate.estimators.loop import TrainedModule
+from smoothrate.estimators.options import (
+    NetworkOptions,
+    PlainOptions,
+    StateSpaceOptions,
+    StockOptions,
+)
+from smoothrate.networks import POSITION_SIZE, Block, Transformer, relu_network
+from smoothrate.spaces.smoothness import Singles
+
+
+class WindowMLP(nn.Module):
+    """A dense ReLU network on each output's whole window."""
+
+    def __init__(self, task: Task, width: int) -> None:
+        super().__init__()
+        self.window = 2 * task.radius + 1
+        self.layers = relu_network([self.window * task.channels, width, width, width, 1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x.unfold(1, self.window, 1).flatten(2))[..., 0]
+
+
+class DilatedCNN(nn.Module):
+    """Convolutions of three taps at dilations 1, 2, 4, … that just cover the window, then an MLP.
+
+    The class for which Okumoto and Suzuki (2022) proved the rate before the transformer had it.
+    """
+
+    def __init__(self, task: Task, width: int) -> None:
+        super().__init__()
+        self.dilations: list[int] = []
+        while (left := task.radius - sum(self.dilations)) > 0:
+            self.dilations.append(min(2 ** len(self.dilations), left))
+        sizes = [task.channels] + [width] * len(self.dilations)
+        self.taps = nn.ModuleList(nn.Linear(3 * size, width) for size in sizes[:-1])
+        self.head = relu_network([sizes[-1], width, width, 1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for d, taps in zip(self.dilations, self.taps, strict=True):
+            x = taps(torch.cat([x[:, : -2 * d], x[:, d:-d], x[:, 2 * d :]], dim=2)).relu()
+        return self.head(x)[..., 0]
+
+
+class MaxPool(nn.Module):
+    """A ReLU network on each token, the maximum of each feature over the window, then an MLP.
+
+    It can pick out a token by its content, so it is the strongest rival without attention.
+    """
+
+    def __init__(self, task: Task, width: int) -> None:
+        super().__init__()
+        self.span, self.window = 2 * task.reach + 1, task.ranked_window
+        self.tokens = relu_network([self.span * task.channels, width, width])
+        self.head = relu_network([width, width, width, 1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.tokens(x.unfold(1, self.span, 1).flatten(2))
+        pooled = nn.functional.max_pool2d(features.mT[..., None], (self.window, 1), stride=1)
+        return self.head(pooled[..., 0].mT)[..., 0]
+
+
+def maxpool(task: Task, options: NetworkOptions) -> TrainedModule:
+    return TrainedModule(task, options, MaxPool(task, options.width))
+
+
+def mlp(task: Task, options: NetworkOptions) -> TrainedModule:
+    return TrainedModule(task, options, WindowMLP(task, options.width))
+
+
+def cnn(task: Task, options: NetworkOptions) -> TrainedModule:
+    return TrainedModule(task, options, DilatedCNN(task, options.width))
+
+
+class PlainTransformer(TrainedModule):
+    """The paper's class with every weight, attention too, learned by gradient descent.
+
+    Heads start on the offsets nearest 0, and the first ReLUs have their knots inside the data.
+    """
+
+    model: Any
+
+    def __init__(self, task: Task, options: PlainOptions) -> None:
+        heads, width = min(2 * task.radius + 1, options.heads), options.width
+        slot = min(task.channels, options.head_size)
+        first_slot = POSITION_SIZE + task.channels
+        block = Block(task.radius, heads, [first_slot + heads * slot, width, width, 1])
+        model = Transformer(task.channels, [block], clip=20.0)
+        with torch.no_grad():
+            model.embedding[POSITION_SIZE:first_slot] = math.sqrt(12) * torch.eye(task.channels)
+            for head in range(heads):
+                model.aim(block, head, (head + 1) // 2 * (-1) ** (head + 1), options.margin)
+                rows = slice(first_slot + head * slot, first_slot + (head + 1) * slot)
+                reader = nn.init.orthogonal_(torch.empty(slot, task.channels))
+                block.value[head, rows, POSITION_SIZE:first_slot] = reader
+            hinges = block.linears()[0]
+            hinges.weight[:, :POSITION_SIZE] = 0
+            tokens = model.encode(torch.rand(width, 2 * task.radius + 1, task.channels))
+            hinges.bias.copy_(-(hinges.weight * block.attend(tokens)[:, 0]).sum(1))
+        bounds = (task.max_weight, task.max_nonzeros)
+        project: Any = (lambda module: module.constrain(*bounds)) if any(bounds) else None
+        super().__init__(task, options, model, project)
+
+    def fit(self, x: Floats, y: Floats) -> None:
+        super().fit(x, y)
+        self.details |= self.model.size()
+
+
+def _on_tokens(network: nn.Linear | nn.Sequential, x: Tensor) -> Tensor:
+    """A layer or ReLU network along the first axis, where the convolutions need the channels."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    columns = x.flatten(1)
+    for depth, layer in enumerate(layers):
+        columns = torch.addmm(
+            layer.bias[:, None], layer.weight, columns.relu_() if depth else columns
+        )
+    return columns.unflatten(1, x.shape[1:])
+
+
+class GatedConvolution(nn.Module):
+    """Adds gate(x) · (filter ∗ value(x)) to each token, and then a ReLU network of the token."""
+
+    lags: Tensor
+
+    def __init__(self, window: int, width: int, states: int) -> None:
+        super().__init__()
+        shape = (2, width, states, 1)  # earlier tokens, and later ones
+        self.log_decay = nn.Parameter(torch.empty(shape).uniform_(-math.log(8 * window), 0))
+        self.frequency = nn.Parameter(torch.rand(shape) * math.pi * self.log_decay.detach().exp())
+        self.cosine, self.sine = (nn.Parameter(torch.randn(shape) / states**0.5) for _ in range(2))
+        self.gate, self.value = nn.Linear(width, width), nn.Linear(width, width)
+        self.feed = relu_network([width, 2 * width, width])
+        self.register_buffer("lags", torch.arange(float(window)))
+
+    def filters(self) -> Tensor:
+        """(width, 2·window − 1): the weights of the tokens at offsets 1 − window to window − 1."""
+        angles, envelope = self.frequency * self.lags, (-self.log_decay.exp() * self.lags).exp()
+        waves = self.cosine * angles.cos() + self.sine * angles.sin()
+        earlier, later = (waves * envelope / envelope.sum(3, keepdim=True)).sum(2)
+        return torch.cat([earlier.flip(1), later[:, 1:]], dim=1)
+
+    def forward(self, x: Tensor, wanted: slice) -> Tensor:
+        """From (width, window, batch) to the same at the `wanted` places."""
+        by_pair = self.filters().unfold(1, x.shape[1], 1).flip(1)[:, wanted]
+        mixed, x = by_pair @ _on_tokens(self.value, x), x[:, wanted]
+        x = torch.addcmul(x, _on_tokens(self.gate, x), mixed)
+        return x + _on_tokens(self.feed, x)
+
+
+class StateSpaceModel(nn.Module):
+    """`ssm`: long convolutions with gating, between token-wise networks.
+
+    Nishikawa and Suzuki (2024) prove the transformer's rate for this class, on piecewise targets
+    too. As in diagonal state space models, a channel's filter is a sum of damped oscillations.
+    There is one for each direction, since an output sees both sides of its window.
+    """
+
+    def __init__(self, task: Task, options: StateSpaceOptions) -> None:
+        super().__init__()
+        self.radius, width = task.radius, options.width
+        self.tokens = relu_network([task.channels, 2 * width, width])
+        self.blocks = nn.ModuleList(
+            GatedConvolution(2 * task.radius + 1, width, options.states)
+            for _ in range(options.blocks)
+        )
+        self.head = relu_network([width, 2 * width, 1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = x.unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        stream = _on_tokens(self.tokens, windows.permute(1, 2, 0))
+        for block in self.blocks[:-1]:
+            stream = block(stream, slice(None))
+        centre = self.blocks[-1](stream, slice(self.radius, self.radius + 1))
+        return _on_tokens(self.head, centre).view(len(x), -1)
+
+
+def ssm(task: Task, options: StateSpaceOptions) -> TrainedModule:
+    return TrainedModule(task, options, StateSpaceModel(task, options))
+
+
+_WIDTH = 32  # lanes in one vector of `attend`
+_LANES = lanes(_WIDTH)
+
+
+@inline
+def _dot(left: Singles, i: int, right: Singles, j: int) -> Any:
+    size, product = left.shape[1], zeros(left, _LANES)
+    for d in range(size):
+        mine = load(left, (i * size + d) * _WIDTH, _LANES)
+        product += mine * load(right, (j * size + d) * _WIDTH, _LANES)
+    return product
+
+
+@inline
+def _add_scaled(out: Singles, i: int, factor: Any, source: Singles, j: int) -> None:
+    size = out.shape[1]
+    for d in range(size):
+        at, part = (i * size + d) * _WIDTH, load(source, (j * size + d) * _WIDTH, _LANES)
+        store(out, at, load(out, at, _LANES) + factor * part)
+
+
+@inline
+def _softmax(q: Singles, i: int, k: Singles, weights: Singles) -> Any:
+    """Fills `weights` (keys, lanes), and returns the factor that normalises them."""
+    top, total = _dot(q, i, k, 0), zeros(q, _LANES)
+    for j in range(len(k)):
+        score = _dot(q, i, k, j)
+        store(weights, j * _WIDTH, score)
+        top = maximum(top, score)
+    for j in range(len(k)):
+        weight = exp(load(weights, j * _WIDTH, _LANES) - top)
+        store(weights, j * _WIDTH, weight)
+        total += weight
+    return reciprocal(total)
+
+
+@kernel
+def _forward(queries: Singles, keys: Singles, values: Singles, mixed: Singles) -> None:
+    weights = np.empty((keys.shape[1], _WIDTH), np.float32)
+    for group in range(len(queries)):
+        q, k, v, out = queries[group], keys[group], values[group], mixed[group]
+        for i in range(len(q)):
+            scale = _softmax(q, i, k, weights)
+            for j in range(len(k)):
+                _add_scaled(out, i, scale * load(weights, j * _WIDTH, _LANES), v, j)
+
+
+@kernel
+def _backward(
+    saved: tuple[Singles, ...], by_mixed: Singles, gradients: tuple[Singles, ...]
+) -> None:
+    queries, keys, values, mixed = saved
+    weights = np.empty((keys.shape[1], _WIDTH), np.float32)
+    for group in range(len(queries)):
+        q, k, v, by_out = queries[group], keys[group], values[group], by_mixed[group]
+        by_q, by_k, by_v = gradients[0][group], gradients[1][group], gradients[2][group]
+        for i in range(len(q)):
+            scale, mean = _softmax(q, i, k, weights), _dot(by_out, i, mixed[group], i)
+            for j in range(len(k)):
+                weight = scale * load(weights, j * _WIDTH, _LANES)
+                by_score = weight * (_dot(by_out, i, v, j) - mean)
+                _add_scaled(by_v, j, weight, by_out, i)
+                _add_scaled(by_q, i, by_score, k, j)
+                _add_scaled(by_k, j, by_score, q, i)
+
+
+def _grouped(part: Tensor) -> Singles:
+    """(groups of lanes, tokens, head size, `_WIDTH`), padded with zeros."""
+    if spare := -part.shape[2] % _WIDTH:
+        part = torch.nn.functional.pad(part, (0, spare))
+    return part.detach().unflatten(2, (-1, _WIDTH)).permute(2, 0, 1, 3).contiguous().numpy()
+
+
+def _ungrouped(part: Singles, count: int) -> Tensor:
+    return torch.from_numpy(part).permute(1, 2, 0, 3).flatten(2)[..., :count]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parts: Tensor) -> Tensor:
+        q, k, v = map(_grouped, parts)
+        context.arrays = (q, k, v, mixed := np.zeros_like(q))
+        _forward(*context.arrays)
+        return _ungrouped(mixed, parts[0].shape[2])
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, *by_mixed: Tensor) -> tuple[Tensor, ...]:
+        gradients = tuple(np.zeros_like(part) for part in context.arrays[:3])
+        _backward(context.arrays, _grouped(by_mixed[0]), gradients)
+        return tuple(_ungrouped(part, by_mixed[0].shape[2]) for part in gradients)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """softmax(q·k)·v over short windows with small heads, where torch's own kernels are slow.
+
+    Arrays are (tokens, head size, lanes), and q is already scaled. A lane is one head of one
+    sequence, so every operation is on whole vectors of lanes.
+    """
+    if q.is_cpu and q.dtype == torch.float32:
+        return _Fused.apply(q, k, v)
+    weights = (q[:, None] * k).sum(2, keepdim=True).softmax(dim=1)
+    return (weights * v).sum(1)
+
+
+def _rotations(window: int, size: int) -> Tensor:
+    """(window, size, size): turns each pair of a head's dimensions, at a speed of its own."""
+    speeds = (2.0 * window) ** -torch.linspace(0, 1, size // 2) * math.pi / 2
+    angles = torch.arange(window)[:, None] * speeds
+    pairs = torch.stack([angles.cos(), angles.sin(), -angles.sin(), angles.cos()], dim=2)
+    return torch.stack([torch.block_diag(*turns.view(-1, 2, 2)) for turns in pairs])
+
+
+class StockBlock(nn.Module):
+    turns: Tensor
+
+    def __init__(self, window: int, heads: int, head_size: int) -> None:
+        super().__init__()
+        width, self.heads = heads * head_size, heads
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.register_buffer("turns", _rotations(window, head_size))
+
+    def forward(self, x: Tensor, wanted: slice) -> Tensor:
+        """x is (window, batch, width). Only the `wanted` tokens are updated and returned."""
+        window, batch, _ = x.shape
+        parts = self.qkv(self.norm1(x)).mT.contiguous().view(window, 3, self.heads, -1, batch)
+        q, k, v = (part.transpose(1, 2).flatten(2) for part in parts.unbind(1))
+        q, k = self.turns[wanted].mT @ q[wanted], self.turns.mT @ k
+        mixed = attend(q / math.sqrt(q.shape[1]), k, v).unflatten(2, (self.heads, batch))
+        mixed = mixed.permute(0, 3, 2, 1).flatten(2)
+        x = x[wanted] + self.out(mixed)
+        return x + self.feed(self.norm2(x))
+
+
+class StockTransformer(nn.Module):
+    """`transformer-stock`: the transformer that people usually train, on each output's window.
+
+    Pre-norm blocks with residuals, scaled dot-product attention with rotary positions, and a GELU
+    network four times as wide. Every block attends over the window, and none beyond it.
+    """
+
+    def __init__(self, task: Task, options: StockOptions) -> None:
+        super().__init__()
+        if options.head_size % 2:
+            raise InputError(f"head_size is {options.head_size}; rotary positions need an even one")
+        self.radius, width = task.radius, options.heads * options.head_size
+        self.embedding = nn.Linear(task.channels, width)
+        self.blocks = nn.ModuleList(
+            StockBlock(2 * task.radius + 1, options.heads, options.head_size)
+            for _ in range(options.blocks)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        windows = x.unfold(1, 2 * self.radius + 1, 1).flatten(0, 1)
+        stream = self.embedding(windows.permute(2, 0, 1).contiguous())
+        for block in self.blocks[:-1]:
+            stream = block(stream, slice(None))
+        centre = self.blocks[-1](stream, slice(self.radius, self.radius + 1))
+        return self.head(self.norm(centre)).view(len(x), -1)
+
+
+def stock(task: Task, options: StockOptions) -> TrainedModule:
+    return TrainedModule(task, options, StockTransformer(task, options))

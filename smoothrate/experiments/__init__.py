@@ -1,1 +1,0 @@
-"""From settings to fits, records on disk, and exponents."""

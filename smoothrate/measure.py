@@ -1,0 +1,266 @@
+"""The rate experiment from Python: `measure_rate`, `load_result` and their `Result`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from smoothrate._runkit.checks import InputError, check_choice, check_flag, check_integer
+from smoothrate._runkit.device import resolve_device
+from smoothrate._runkit.folder import CONFIG, as_path
+from smoothrate._runkit.jobs import Resources
+from smoothrate._runkit.presentation import figure_class
+from smoothrate._runkit.settings import documented
+from smoothrate._runkit.threads import limit_threads
+from smoothrate.approximation.experiment import APPROXIMATION, Approximation, curves_of
+from smoothrate.estimators.interface import Factory
+from smoothrate.spaces.piecewise import Piecewise
+from smoothrate.spaces.problems import Problem
+from smoothrate.spaces.smoothness import Anisotropic, Mixed, Space
+from smoothrate.sweeps.analysis import Curves
+from smoothrate.sweeps.comparison import comparison_tables, stored_parts
+from smoothrate.sweeps.fits import Fit, Fitted, Parcel, configured, find_factory, sampler_of
+from smoothrate.sweeps.records import Record, built_in_factory, read_records
+from smoothrate.sweeps.report import COLUMN, draw_ratios, draw_risks, summary
+from smoothrate.sweeps.settings import SPACE_SETTINGS, Settings
+from smoothrate.sweeps.spec import Key, Spec, read_settings, resolve
+from smoothrate.sweeps.sweep import Sweep, check_refit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+
+_FRAME_COLUMNS = ("estimator", "n", "repeat", "risk", "floor", "status", "reason", "seconds")
+
+
+class Result(Curves):
+    """What `measure_rate` and `load_result` return: a mapping from estimators' names to curves.
+
+    A curve has `exponent`, its 95% `interval`, a `verdict` with its `reason`, a `height` (risk ÷
+    floor at the largest n), what the estimator is `told`, and `points`: the mean risk and the
+    floor at each n. It prints as a table.
+
+    Arguments:
+        spec: The sweep's resolved settings.
+        records: Its fits, by estimator, n and repeat.
+        sweep: The sweep that made them, which holds a user's factories and problem.
+    """
+
+    def __init__(self, spec: Spec, records: dict[Key, Record], sweep: Sweep | None = None) -> None:
+        super().__init__(spec, records)
+        self._sweep = sweep
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sweep": None}  # a user's factories may not pickle
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def plot(self, ax: "Axes | None" = None, *, ratio: bool = False) -> "Axes":
+        """Draw risk against n, with the floor and theory's slope.
+
+        Arguments:
+            ax: Where to draw. By default it is a new pyplot figure, one journal column wide, whose
+                PDFs embed no Type 3 fonts.
+            ratio: Draw risk ÷ floor instead, which is flat for an estimator that has the rate.
+        """
+        check_flag("ratio", ratio)
+        if ratio and self.floors is None:
+            raise InputError("this problem has no floor; drop ratio=True")
+        if ax is None:
+            from matplotlib import pyplot
+
+            options = {"figsize": COLUMN, "layout": "constrained"}
+            ax = pyplot.figure(FigureClass=figure_class(), **options).subplots()  # type: ignore[arg-type]
+        (draw_ratios if ratio else draw_risks)(self, ax)
+        return ax
+
+    def to_frame(self) -> "DataFrame":
+        """A pandas table with a row for each fit, and a column for each of its `details` too."""
+        try:
+            import pandas
+        except ImportError:
+            raise InputError("to_frame needs pandas; run: pip install pandas") from None
+        floors = {n: self.spec.floor(n) for n in self.spec.sizes}
+        rows = []
+        for key, record in sorted(self.records.items()):
+            own = {name: record.get(name) for name in _FRAME_COLUMNS} | {"floor": floors[key.n]}
+            rows.append(own | {k: v for k, v in record.get("details", {}).items() if k not in own})
+        return pandas.DataFrame(rows, columns=None if rows else _FRAME_COLUMNS)
+
+    def fitted(
+        self,
+        name: str,
+        n: int | None = None,
+        repeat: int = 0,
+        *,
+        factory: Factory | None = None,
+        device: str = "cpu",
+    ) -> Fitted:
+        """Make one of the sweep's fits again, from its seeds, to look inside it.
+
+        Arguments:
+            name: The estimator.
+            n: One of the sweep's sizes; by default the largest.
+            repeat: Counted from 0.
+            factory: Your estimator again, for a result that was loaded from a folder.
+            device: "cpu", "cuda" or "auto".
+
+        Returns:
+            The `estimator` with its `model` and `history`, its sample `x` and `y`, and its `risk`.
+        """
+        sizes = self.spec.sizes
+        check_choice("the estimator", name, list(self))
+        check_integer("n", n := sizes[-1] if n is None else n, sizes[0], sizes[-1])
+        if n not in sizes:
+            raise InputError(f"n is {n}; choose from {', '.join(map(str, sizes))}")
+        check_integer("repeat", repeat, 0, self.spec.repeats_of(name) - 1)
+        made, draws = self._factory(name, factory), self.spec.at(n)
+        own = self._sweep.users_sampler if self._sweep else None
+        sampler = own or sampler_of(draws, draws.target(repeat))
+        fit = Fit(draws=draws, factory=made, sampler=sampler, n=n, repeat=repeat)
+        device = resolve_device(device)
+        import torch  # noqa: F401  (before the thread limit, which covers only what is loaded)
+
+        with limit_threads(1):
+            return fit.perform(device)[0]
+
+    def _factory(self, name: str, factory: Factory | None) -> Parcel[Factory]:
+        if factory is None and self._sweep is not None and name in self._sweep.sources:
+            return self._sweep.sources[name].factory
+        if factory is None and (records := self.records_of(name)):
+            factory = built_in_factory(records[0])
+        if factory is None:
+            raise InputError(f"the folder does not hold the code of {name}; pass it as factory=")
+        return Parcel(configured(find_factory(name, factory), self.spec))
+
+
+class PresetResult(dict[str, Result]):
+    """The `Result` of each of a preset's sweeps, by the name of its folder."""
+
+    def __repr__(self) -> str:
+        return comparison_tables(self)
+
+    def to_frame(self) -> "DataFrame":
+        """The tables of all the sweeps, with a column `sweep`."""
+        frames = [result.to_frame().assign(sweep=name) for name, result in self.items()]
+        import pandas  # after `Result.to_frame`, which says how to install it
+
+        return pandas.concat(frames, ignore_index=True)
+
+
+def load_result(folder: str | PathLike[str]) -> Any:
+    """The result of a sweep or a preset, from the fits that are done so far.
+
+    Arguments:
+        folder: The `out` of `measure_rate` or of the command.
+
+    Returns:
+        A `Result`. For a preset of several sweeps, a dict with the `Result` of each; it prints as
+        one table, and has `to_frame`. For `approximation`, a dict with the `exponent`, `interval`
+        and `points` of each kind of network.
+    """
+    path = as_path("folder", folder)
+    config = read_settings(path / CONFIG)
+    if config.get("preset") == APPROXIMATION:
+        experiment = Approximation(path, config, {})
+        return curves_of(experiment.spec, experiment.records())
+    if "parts" not in config:
+        return Result(spec := resolve(config), read_records(path, spec))
+    begun = [name for name in stored_parts(config) if (path / name / CONFIG).exists()]
+    return PresetResult({name: load_result(path / name) for name in begun})
+
+
+_SPACES = (Mixed, Anisotropic, Piecewise)
+
+
+def _check_problem(problem: object) -> None:
+    """A folder stores a space by its numbers, and so cannot hold what a subclass changes."""
+    if isinstance(problem, Problem):
+        return
+    if not isinstance(problem, _SPACES):
+        raise InputError(
+            f"space is a {type(problem).__name__}; give a Mixed, Anisotropic or Piecewise space, "
+            "or a Problem"
+        )
+    base = next(kind for kind in _SPACES if isinstance(problem, kind))
+    added = [kind for kind in type(problem).__mro__ if kind not in base.__mro__]
+    changed = [
+        name
+        for kind in added
+        for name in vars(kind)
+        if not name.startswith(("__", "_abc_")) and (name.startswith("_") or hasattr(base, name))
+    ]
+    if changed:
+        raise InputError(
+            f"{type(problem).__name__} is a subclass of {base.__name__} that changes {changed[0]}, "
+            "which a sweep would ignore; give your own target and inputs as a Problem"
+        )
+    if isinstance(problem, Piecewise):
+        _check_problem(problem.ranked)
+
+
+@documented(Settings, without=SPACE_SETTINGS)
+def measure_rate(
+    space: Space | Problem,
+    estimators: Mapping[str, Factory | str] | Sequence[str] | None = None,
+    *,
+    out: str | PathLike[str] | None = None,
+    refit: Sequence[str] = (),
+    device: str = "auto",
+    workers: int | None = None,
+    threads: int | None = None,
+    scheduler: str | None = None,
+    fit_timeout: float | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Measure how fast each estimator's risk falls as the sample grows.
+
+    Arguments:
+        space: A space, from which each repeat draws a random target; or your own `Problem`.
+        estimators: Maps names to factories or to built-in names; a list of built-in names will do.
+            By default they are those of the folder; or else transformer and ridge, or
+            transformer-trained on a `Problem`.
+        out: A folder that keeps the sweep, so that it can resume or grow. By default none is kept.
+        refit: Estimators to fit again. Their stored fits are kept aside.
+        device: "auto", "cpu" or "cuda".
+        workers: Processes; by default one for each core. With 1, fits run in this process, where a
+            debugger can follow.
+        threads: Threads of each worker; by default 1.
+        scheduler: The address of a Dask scheduler, to fit on its workers.
+        fit_timeout: Seconds after which a fit is stopped, and counts as failed.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The curve of each estimator by its name, with any others that the folder holds.
+    """
+    _check_problem(space)
+    if misplaced := [name for name in SPACE_SETTINGS if name in settings]:
+        raise InputError(f"{misplaced[0]} belongs to the space or the problem; set it there")
+    if estimators is None and not (out is not None and (as_path("out", out) / CONFIG).exists()):
+        is_own = isinstance(space, Problem)
+        estimators = ["transformer-trained"] if is_own else ["transformer", "ridge"]
+    if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence | None):
+        raise InputError(
+            f"estimators is {estimators!r}; give a dict of factories, or a list of names"
+        )
+    resources = Resources(
+        device=device,
+        workers=workers,
+        threads=threads,
+        scheduler=scheduler,
+        timeout=fit_timeout,
+        in_process=workers == 1 and scheduler is None and fit_timeout is None,
+    )
+    factories = estimators if isinstance(estimators, Mapping) else None
+    values = settings | {"estimators": None if estimators is None else list(estimators)}
+    with ExitStack() as stack:
+        place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
+        sweep = Sweep(Path(place), values, resources, space, factories, refit)
+        check_refit(refit, sweep.sources)
+        sweep.run(resources, progress=progress, reported=out is not None)
+        return Result(sweep.spec, sweep.records(), sweep)

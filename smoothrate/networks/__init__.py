@@ -1,1 +1,0 @@
-"""The paper's class of transformers, and members of it that are written down by hand."""

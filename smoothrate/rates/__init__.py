@@ -1,1 +1,0 @@
-"""Convergence rates: what the theorem predicts, and what a measured curve shows."""

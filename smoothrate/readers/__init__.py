@@ -1,1 +1,0 @@
-"""Users' tables of sizes and errors."""

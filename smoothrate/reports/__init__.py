@@ -1,1 +1,0 @@
-"""Tables and figures, built from records alone."""

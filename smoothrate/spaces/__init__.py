@@ -1,0 +1,1 @@
+"""What is learned: function spaces, their targets, floor and theorem, and users' problems."""

@@ -1,1 +1,0 @@
-"""What a user runs: a sweep or a preset, from its settings to its report."""
