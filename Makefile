@@ -35,7 +35,7 @@ quick: setup
 	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 -m "not slow and not headline"
 
 docs: setup
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 figures: setup
 	$(BIN)/python -m benchmarks.figures

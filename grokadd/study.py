@@ -27,8 +27,8 @@ class Flags(StudySettings):
     """Run a study as a resumable sweep, and print its figures beside the published ones."""
 
     study: Positional[str]
-    """depth, cells, curriculum, tokens, patching, grokking, or all of these; planted; scale; bridge;
-    or sweep, your own grid."""
+    """depth, cells, curriculum, tokens, patching, grokking, or all of these; planted; scale;
+    bridge; or sweep, your own grid."""
     vary: Annotated[tuple[tuple[str, ...], ...], UseAppendAction] = ()
     """For sweep: run settings and their values, such as weight-decay=0.1,1 modulus=97."""
     task: str | None = None
