@@ -170,7 +170,7 @@ class Hashes(NamedTuple):
     """Of a user's object, as compiled and as written. It is unchanged if any of them is."""
 
     current: tuple[str, ...]
-    former: tuple[str, ...] = ()  # as a folder of an earlier release has them
+    former: tuple[str, ...] = ()  # with our modules in them, as `upgrade` names those
 
     def meet(self, stored: Iterable[object]) -> bool:
         return not {*self.current, *self.former}.isdisjoint(stored)

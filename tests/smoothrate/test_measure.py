@@ -28,6 +28,7 @@ def stored(tmp_path_factory):
     return folder, sr.measure_rate(SPACE, estimators, **options, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_fit_is_made_again_from_its_seeds(stored):
     folder, result = stored
     for source in (result, sr.load_result(folder), pickle.loads(pickle.dumps(result))):
@@ -40,6 +41,7 @@ def test_a_fit_is_made_again_from_its_seeds(stored):
     assert source.fitted("mean", factory=Mean).risk == result.risks("mean")[0, -1]
 
 
+@pytest.mark.slow
 def test_the_frame_the_comparison_and_the_paired_exponent_agree(stored):
     result = stored[1]
     frame = result.to_frame()
@@ -56,6 +58,7 @@ def test_the_frame_the_comparison_and_the_paired_exponent_agree(stored):
     assert result.compare("mean", "ridge").risk_ratio_interval[0] > 1
 
 
+@pytest.mark.slow
 def test_the_report_says_what_each_is_told_and_shows_the_heads(stored):
     report = (stored[0] / "report.md").read_text()
     assert all(words in report for words in ("| nothing", "| everything", "(offsets.png)"))
@@ -63,6 +66,7 @@ def test_the_report_says_what_each_is_told_and_shows_the_heads(stored):
     assert f"{shares['centre']:.1%} is in the centre token" in report
 
 
+@pytest.mark.slow
 def test_the_plot_keeps_theory_above_the_floor_and_embeds_no_type_3_font(stored):
     axes, pdf = stored[1].plot(), io.BytesIO()
     axes.figure.savefig(pdf, format="pdf")

@@ -64,6 +64,7 @@ def test_an_approximation_opens_and_resumes(stored):
     resume(stored / "approximation")
 
 
+@pytest.mark.slow
 def test_a_rule_and_a_labelled_built_in_keep_their_constants(stored):
     for _ in range(2):  # from the rule, and then from the options that replace it
         result = sr.load_result(stored / "tuned")

@@ -43,6 +43,7 @@ def test_a_wave_is_the_cosines_interpolant(first, second, phase, level):
     np.testing.assert_allclose(network(torch.tensor(x)).detach()[:, 0], expected, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", SPACES)
 @pytest.mark.parametrize("accuracy", [0.3, 0.01, 1e-6])
 def test_the_error_is_under_the_bound_and_not_far_under(space, accuracy):
@@ -75,6 +76,7 @@ def test_sizes_are_those_of_the_dense_network(device):
     np.testing.assert_allclose(network(x), hidden[..., 0], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("a_dagger", [1, 3])
 def test_the_error_falls_at_the_predicted_order_less_a_log(a_dagger):
     f = draw_target(sr.Mixed([[a_dagger]]), 12.5 * a_dagger, 0)
@@ -83,6 +85,7 @@ def test_the_error_falls_at_the_predicted_order_less_a_log(a_dagger):
     assert 0.8 * a_dagger < law.exponent < a_dagger
 
 
+@pytest.mark.slow
 def test_refusals():
     with pytest.raises(ValueError, match="Mixed or Anisotropic"):
         sr.construct_network(sr.sample_target(sr.Piecewise(SPACES[0]), 4), 0.1)
@@ -90,6 +93,7 @@ def test_refusals():
         sr.construct_network(draw_target(sr.Mixed([[0.5]]), 8.6, 0), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_the_experiment_reports_extends_and_refuses_changes(tmp_path, capsys):
     small = {"accuracies": [0.3, 0.1, 0.03], "trained_nonzeros": [500, 2000, 8000], "repeats": 1}

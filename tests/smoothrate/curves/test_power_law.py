@@ -42,6 +42,7 @@ def ideal_exponent(a_dagger):
     return exponent_of(SIZES, [risk_floor(a_dagger, n, 1, 300) for n in SIZES])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "truth", "linked"),
     [
@@ -70,6 +71,7 @@ def test_irreducible_error_and_the_curvature_warning():
         assert law.warning is None
 
 
+@pytest.mark.slow
 def test_interval_covers_when_the_irreducible_error_is_fitted():
     rng = np.random.default_rng(0)
     tables = (0.02 + 4 * SIZES**-0.6) * np.exp(rng.normal(0, 0.05, (120, 5, 9)))
@@ -116,6 +118,7 @@ def test_a_shallow_curve_above_a_large_irreducible_error_gets_a_warning():
     assert "--irreducible fit" in law.warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("repeats", "sizes"), [(1, 3), (1, 5), (5, 3)])
 @pytest.mark.parametrize("exponent", [0.05, 0.5])
 def test_true_power_laws_seldom_get_a_warning(repeats, sizes, exponent):
@@ -124,6 +127,7 @@ def test_true_power_laws_seldom_get_a_warning(repeats, sizes, exponent):
     assert np.mean([law.warning is not None for law in laws]) <= 0.09
 
 
+@pytest.mark.slow
 def test_paired_intervals_cover_and_are_tighter():
     sizes = 4.0 ** np.arange(4, 9)
     rng, hits, widths = np.random.default_rng(0), np.zeros(3), np.zeros(2)

@@ -103,7 +103,8 @@ def test_wide_tables_and_blank_errors(tmp_path):
     assert "line 3" in notes[0]
 
 
-def test_a_curve_for_each_estimator(tmp_path, capsys):
+@pytest.mark.slow
+def test_a_curve_for_each_estimator(tmp_path, capsys, request):
     rows = [
         f"{name},{n},{seed},{(1 + seed / 10) * n**-exponent}"
         for name, exponent in (("$\\x$ | b", 0.5), ("_other", 0.8))
@@ -115,6 +116,7 @@ def test_a_curve_for_each_estimator(tmp_path, capsys):
     fits = json.loads(capsys.readouterr().out)["estimators"]
     assert [fit["exponent"] for fit in fits.values()] == pytest.approx([0.5, 0.8])
     assert (tmp_path / "mine.png").read_bytes().startswith(b"\x89PNG")
+    request.getfixturevalue("no_figures")
     assert call("smoothrate.fit_curve", path, "--out", tmp_path) == 0
     assert r"\$\\x\$ \| b" in capsys.readouterr().out
 
@@ -256,6 +258,7 @@ def test_a_flag_settles_two_readings(columns, flags, tmp_path, capsys):
     assert exponent(tmp_path, capsys, columns, *flags.split()) == pytest.approx(0.5)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_output_names_the_choice_and_the_other_candidates(tmp_path, capsys):
     (path := tmp_path / "c.csv").write_text("N;D;loss;val_loss\n1;5;1;3\n2;6;2;2\n4;7;4;1\n")
     assert call("smoothrate.fit_curve", path, "--out", tmp_path) == 0

@@ -80,6 +80,7 @@ MODULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("kind", MODULES)
 def test_a_module_is_trained_however_it_holds_its_weights(kind):
@@ -132,6 +133,7 @@ def test_a_module_that_cannot_be_trained_is_refused(make, words):
 IDS = np.floor(4 * X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "x", "y"),
     [

@@ -56,6 +56,7 @@ def test_heads_find_the_rough_coordinates_among_distractors():
     assert risk(estimator, f) < 0.05
 
 
+@pytest.mark.slow
 def test_transformer_stays_near_the_floor(device):
     risks = [
         risk(*fitted("transformer", n=8192, seed=seed, device=device)[:2]) for seed in range(5)
@@ -90,6 +91,7 @@ def test_neighbours_match_scikit_learn():
     np.testing.assert_allclose(estimator.predict(fresh).ravel(), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "maxpool"])  # blind to order
 def test_every_estimator_learns(name, device):
     estimator, f, x, _ = fitted(

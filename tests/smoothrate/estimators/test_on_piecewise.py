@@ -37,6 +37,7 @@ def fitted(name, f, task, **options):
     return estimator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "ridge"])
 def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
     space, risks = sr.Piecewise(ranked(8, channels=2)).with_importance_at(1), []
@@ -48,6 +49,7 @@ def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
     assert np.mean(risks) < 3 * risk_floor(1, 2048, 1)
 
 
+@pytest.mark.slow
 def test_max_pooling_learns_a_piecewise_target(device):
     f = draw_target(sr.Piecewise(ranked()), 7, 1)
     task = task_for(f.space, 2048, device=device)
@@ -67,6 +69,7 @@ def test_descent_learns_an_importance_that_no_channel_holds():
     assert np.median(found) > 0.97  # a weak target leaves the importance partly unlearned
 
 
+@pytest.mark.slow
 def test_soft_attention_does_not_hide_a_wrong_score_on_a_large_sample():
     space, second = sr.Piecewise(sr.Mixed.from_offsets([1, 1.5], radius=8), "content"), []
     for seed in range(4):
@@ -76,6 +79,7 @@ def test_soft_attention_does_not_hide_a_wrong_score_on_a_large_sample():
     assert min(second) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "repeat"), [("neighbours-17", 50), ("content-65", 62)])
 def test_a_weak_target_neither_misleads_the_start_nor_lets_the_score_wander(part, repeat):
     spec = resolve(PRESETS["piecewise"].parts[part] | {"seed": 100})

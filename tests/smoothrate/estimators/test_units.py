@@ -39,6 +39,7 @@ def fitted(factory, x=X, y=Y, **told):
     return estimator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "ridge"])  # spaces only
 def test_a_fit_ignores_offset_and_units_and_its_model_takes_the_users(name):
     plain, x = fitted(FACTORIES[name]), OFFSET + GAIN * X
@@ -51,6 +52,7 @@ def test_a_fit_ignores_offset_and_units_and_its_model_takes_the_users(name):
         np.testing.assert_allclose(found, moved.predict(x), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_data_set_in_other_units_has_the_same_relative_risk():
     estimators = {name: FACTORIES[name] for name in ("torch", "mlp")}
     options = {"sizes": [16, 24, 32], "repeats": 1, "workers": 1, "progress": False}
@@ -89,6 +91,7 @@ BAD_LABELS = [Y[:9], np.vstack([Y, Y]), Y.T, np.hstack([Y, Y]), Y[..., None], 1.
 BAD_LABELS += [Y * np.nan, np.ma.masked_greater(Y, 0), Y.astype(str)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 def test_arrays_of_the_wrong_shape_length_or_type_are_refused(name):
     with pytest.raises(sr.InputError, match="call fit"):

@@ -69,6 +69,7 @@ def test_sparse_or_wide_series_are_always_summed():
         assert not FourierBasis(frequencies, np.arange(frequencies.shape[1])).interpolates(10**9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "truncation"),
     [

@@ -43,6 +43,7 @@ def importance_windows(space, x):
     return np.stack([mu[:, i : i + window] for i in range(mu.shape[1] - window + 1)], axis=1)
 
 
+@pytest.mark.slow
 @given(spaces(), seeds)
 def test_the_gap_holds_in_every_window(space, seed):
     _, x = drawn(space, seed, outputs=25)

@@ -31,6 +31,7 @@ def sloped(x):
     return 3 * x[:, 1:-1, 0]
 
 
+@pytest.mark.slow
 def test_from_torch_chooses_on_the_sample_and_warns_when_cut_short():
     estimators = {
         "chosen": sr.from_torch(straight, optimizer="sgd", lr=[1e-6, 0.1, 1e6], steps=150),
@@ -49,6 +50,7 @@ def normal(n, length, rng):
     return rng.standard_normal((n, length, 1))
 
 
+@pytest.mark.slow
 def test_a_users_problem_has_a_verdict_only_with_a_theory(tmp_path):
     options = HERE | {"sizes": [64, 512, 4096], "repeats": 60, "tolerance": 0.2}
     curve = sr.measure_rate(sr.Problem(sloped, normal, exponent=1), {"line": LINE}, **options)[
@@ -97,6 +99,7 @@ def test_a_data_set_is_subsampled_apart_from_its_test_rows():
     assert all(words in repr(result) for words in ("includes their noise", "not independent"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("law", "mean", "correlation"), [("beta", 2 / 7, 0), ("markov", 0.5, 0.68)]
 )

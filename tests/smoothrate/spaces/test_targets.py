@@ -163,6 +163,7 @@ def test_truncation_and_floor_of_the_six_spaces(kind, a, terms, small, large):
     assert floors == pytest.approx([small, large], rel=5e-3)
 
 
+@pytest.mark.slow
 def test_draws_have_the_variances_that_the_floor_assumes():
     draws = np.array([draw_target(sr.Mixed([[1]]), 3, seed).coefficients for seed in range(1500)])
     expected = np.array([2, 2, 3, 4, 5, 6, 7]) ** -3.0 / 0.2020569

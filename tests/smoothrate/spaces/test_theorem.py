@@ -17,6 +17,7 @@ def theory(capsys):
     return ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "a_dagger"),
     [

@@ -18,6 +18,7 @@ SMALL = {"sizes": [16, 32, 64], "repeats": 2}
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["smoothness", "dimension"])
 @pytest.mark.usefixtures("jobs_in_process")
 def test_presets(preset, tmp_path, capsys):
@@ -36,6 +37,7 @@ def test_presets(preset, tmp_path, capsys):
     assert capsys.readouterr().out.count("jobs: 0 of 6") == 6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jobs_in_process")
 def test_the_ladder_puts_each_ablation_in_its_own_row(tmp_path, monkeypatch, capsys):
     def briefly(values):
@@ -55,6 +57,7 @@ def test_the_ladder_puts_each_ablation_in_its_own_row(tmp_path, monkeypatch, cap
     assert len(seen) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jobs_in_process", "no_figures")
 def test_the_preset_compares_rivals_and_shows_the_heads(tmp_path, monkeypatch, capsys):
     brief = {"starts": 1, "opening_steps": 2, "score_steps": 2, "steps": 20}

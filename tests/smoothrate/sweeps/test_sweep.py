@@ -58,6 +58,7 @@ def same_fits(folder, other):
     return (folder / "fits.csv").read_text() == (other / "fits.csv").read_text()
 
 
+@pytest.mark.slow
 def test_folder_keeps_the_contract(unbroken, capsys):
     result = strict_json(unbroken / "result.json")
     assert result["format"] == strict_json(unbroken / "config.json")["format"] == 1
@@ -82,6 +83,7 @@ def test_folder_keeps_the_contract(unbroken, capsys):
     assert refitted["interval"] == pytest.approx(ridge["interval"])
 
 
+@pytest.mark.slow
 def test_ridge_follows_the_floor():
     (ridge,) = measure(["ridge"], sizes=[256, 2048, 16384], repeats=200).values()
     assert all(0.85 < point["risk"] / point["floor"] < 1.2 for point in ridge.points)
@@ -93,6 +95,7 @@ def test_no_verdict_where_the_floor_is_off_or_repeats_are_few():
     assert "5 repeats" in measure(["ridge"], sizes=[256, 1024, 4096])["ridge"].reason
 
 
+@pytest.mark.slow
 def test_the_ladders_repeats_tell_ridge_from_a_constant():
     settings = {name: PRESETS["ladder"].parts["rungs"][name] for name in ("sizes", "repeats")}
     result = measure({"ridge": "ridge", "mean": Mean}, **settings)
@@ -140,6 +143,7 @@ def test_a_command_whose_fits_all_failed_says_so_and_tries_them_again(tmp_path, 
     assert call(COMMAND, *flags) == 0
 
 
+@pytest.mark.slow
 def test_what_an_estimator_imports_of_the_users_goes_with_it_to_a_cluster(tmp_path, monkeypatch):
     (tmp_path / "far_helper.py").write_text("WIDTH = 1\n")
     (tmp_path / "far.py").write_text("import far_helper\nmake = lambda task: far_helper.WIDTH\n")
@@ -169,6 +173,7 @@ def test_estimators_see_the_same_draws_and_channels_are_shuffled(tmp_path):
     assert len({sr.load_target(p).space.a.argmin() for p in tmp_path.glob("targets/*")}) > 1
 
 
+@pytest.mark.slow
 def test_adapters_and_the_callers_state():
     def line(task):
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3, 1))
@@ -186,6 +191,7 @@ def test_adapters_and_the_callers_state():
     assert risks[0] == pytest.approx(risks[1], rel=0.2)  # both are least squares on a line
 
 
+@pytest.mark.slow
 def test_extension_fits_only_what_is_new(tmp_path):
     measure(["ridge"], out=tmp_path)
     before, target = stamps(tmp_path), (tmp_path / "targets/r0.npz").read_bytes()
@@ -231,12 +237,14 @@ def test_other_settings_are_refused_and_a_finished_folder_only_reports(unbroken,
         assert (folder / name).read_text() == (unbroken / name).read_text()
 
 
+@pytest.mark.slow
 def test_config_repeats_a_run_on_more_workers(unbroken, tmp_path):
     flags = ["--config", unbroken / "config.json", "--device", "cpu", "--out", tmp_path]
     assert call(COMMAND, *flags) == 0
     assert same_fits(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_refit_and_damage_are_fitted_again_and_an_edited_file_is_not(tmp_path, monkeypatch, caplog):
     source, folder = tmp_path / "my_model.py", tmp_path / "out"
     source.write_text("from toy_estimators import Mean as make\n")
@@ -257,6 +265,7 @@ def test_refit_and_damage_are_fitted_again_and_an_edited_file_is_not(tmp_path, m
     assert "damaged" in caplog.text
 
 
+@pytest.mark.slow
 def test_failed_fits_are_shown_and_the_others_go_on(tmp_path, capsys):
     changes = {"estimators": ["toy_estimators:Unreliable", "ridge"], "repeats": 1, "workers": 1}
     assert call(COMMAND, *flags_for(tmp_path, sizes=[16, 32, 64, 128, 256, 512], **changes)) == 0
@@ -277,12 +286,14 @@ def test_users_names_stay_text(tmp_path):
     assert len(stamps(tmp_path / "out")) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jobs_in_process")
 def test_signals_and_a_second_process(unbroken, tmp_path, capsys):
+    last = tmp_path / "fits/ridge/n64-r0.json"  # before the fit that each signal interrupts
     for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
-        done = len(stamps(tmp_path))
-        process = start(COMMAND, *flags_for(tmp_path, workers=1), env={"TOY_SECONDS": "2"})
-        wait_until(lambda done=done: len(stamps(tmp_path)) > done, process)
+        last.unlink(missing_ok=True)
+        process = start(COMMAND, *flags_for(tmp_path, workers=1), env={"TOY_SECONDS": "600"})
+        wait_until(last.exists, process)
         if number == signal.SIGKILL:
             assert call(COMMAND, *flags_for(tmp_path)) == 2
             assert "another process" in capsys.readouterr().err
@@ -299,6 +310,7 @@ def test_signals_and_a_second_process(unbroken, tmp_path, capsys):
     assert same_fits(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("jobs_in_process")
 def test_a_full_disk_loses_nothing(unbroken, tmp_path, monkeypatch, capsys):
     def fill_up(descriptor):
@@ -315,6 +327,7 @@ def test_a_full_disk_loses_nothing(unbroken, tmp_path, monkeypatch, capsys):
     assert same_fits(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_dask_cluster_with_a_worker_killed_midway(unbroken, tmp_path):
     from distributed import Client
 
@@ -352,6 +365,7 @@ def test_a_tie_runs_with_a_note(caplog):
     assert "does not cover" in repr(result)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import smoothrate as sr, toy_estimators\n"

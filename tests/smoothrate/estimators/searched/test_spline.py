@@ -55,6 +55,7 @@ def test_pooling_frees_the_shapes_in_use_and_no_others():
     assert np.isfinite(spline._pooled(0 * heads, 1, 0.1)).all()
 
 
+@pytest.mark.slow
 def test_pooling_lowers_the_risk_when_coordinates_share_shapes():
     task = Task(
         n=16384, seed=0, device="cpu", a_dagger=2, noise=1, radius=1, channels=1, outputs=1

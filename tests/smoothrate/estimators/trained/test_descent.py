@@ -161,6 +161,7 @@ def test_it_is_told_nothing_and_follows_the_scale_of_the_data():
     np.testing.assert_allclose(fitted(8 * x, 4 * y).predict(8 * x), 4 * plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "noise"), [(256, 1.0), (4096, 1.0), (1024, 0.3)])
 def test_its_risk_is_near_that_of_ridge(n, noise):
     risks = np.zeros(2)

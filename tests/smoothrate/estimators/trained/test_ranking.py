@@ -72,6 +72,7 @@ def test_the_start_favours_no_channel_and_no_offset():
     assert chisquare(np.bincount(favourites, minlength=6)).pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_descent_finds_an_order_that_no_channel_holds(device):
     f = target("content", radius=4, seed=1)
     trained = fitted(f, 4096, told={"device": device})
