@@ -75,6 +75,22 @@ _PUBLISHED = ("memorising ends by about 1,400", "near 10,600", "five", "0.74")
 _SMALLEST_DRAWN_LOSS = 1e-12
 
 
+def length_figure(history: "Sequence[Evaluation]", title: str) -> "Figure":
+    """Accuracy by length through training, with a line above the lengths that were trained."""
+    by_step = [row["test"]["cells"] | row["beyond"] for row in history]
+    names, steps = list(by_step[0]), [row["step"] for row in history]
+    shares = [
+        [100 * each[name]["correct"] / each[name]["total"] for each in by_step] for name in names
+    ]
+    figure = new_figure(7, 1.5 + 0.17 * len(names))
+    axes = figure.add_subplot(title=title, xlabel="step")
+    mesh = axes.pcolormesh([0, *steps], np.arange(len(names) + 1) - 0.5, shares, vmin=0, vmax=100)
+    axes.set_yticks(range(len(names)), names, fontsize=8)
+    axes.axhline(len(history[0]["test"]["cells"]) - 0.5, color=COLOURS[1])
+    figure.colorbar(mesh, label="test accuracy (%)")
+    return figure
+
+
 def _first_learned(history: "Sequence[Evaluation]", accuracies: Sequence[float]) -> str:
     steps = (row["step"] for row, a in zip(history, accuracies, strict=True) if a >= _LEARNED)
     return next((f"{step:,}" for step in steps), "not reached")

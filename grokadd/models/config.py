@@ -6,6 +6,7 @@ from smoothrate._runkit.checks import InputError, check_choice, check_integer, c
 
 ARCHITECTURES = ("paper", "prenorm", "bare")
 EMBEDDING_SCALES = ("none", "sqrt", "tutorial")
+POSITIONS = ("sinusoidal", "learned", "rotary", "none", "coupled")
 SIZES = ("width", "layers", "heads", "ffn")
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 64, 60_000_000
 
@@ -25,6 +26,9 @@ class ModelSettings:
     embedding_scale: str = "none"
     """none; sqrt, to multiply the token embeddings by √width, as Vaswani et al. do; or tutorial, to
     start them uniform in ±0.1 as well, as PyTorch's tutorial does. By default the recipe's."""
+    positions: str | None = None
+    """sinusoidal, learned, rotary, none, or coupled, which gives digits of equal significance one
+    position. By default the recipe's."""
     architecture: str = "prenorm"  # `transformer.py` describes the three
     position_spread: float = 0.5  # the positions' initial deviation, under "prenorm"
 
@@ -56,6 +60,33 @@ class ModelConfig(ModelSettings):
         check_real("dropout", self.dropout, 0, 0.9999)
         check_real("position_spread", self.position_spread, 0, 1e12)
         check_choice("embedding_scale", self.embedding_scale, EMBEDDING_SCALES)
+        check_choice("positions", self.position_code, POSITIONS)
+        if self.position_code == "rotary" and self.head_width % 2:
+            raise InputError(
+                f"rotary positions turn pairs of columns, and a head has {self.head_width}; "
+                "change width or heads"
+            )
+
+    @property
+    def position_code(self) -> str:
+        return self.positions or self._usual_positions
+
+    @property
+    def _usual_positions(self) -> str:
+        return "sinusoidal" if self.architecture == "paper" else "learned"
+
+    @property
+    def has_usual_positions(self) -> bool:
+        return self.position_code == self._usual_positions
+
+    @property
+    def learns_positions(self) -> bool:
+        return self.position_code in ("learned", "coupled")
+
+    @property
+    def position_count(self) -> int:
+        """Rows of their table. Coupled ones are for a number's digits, a third of a sequence."""
+        return self.max_length // 3 + 1 if self.position_code == "coupled" else self.max_length
 
     @property
     def embedding_factor(self) -> float:
@@ -80,8 +111,13 @@ class ModelConfig(ModelSettings):
     @property
     def has_one_query(self) -> bool:
         """Whether this is one bare layer with room for `a b = c` alone, which `one_query` runs."""
-        plain = not self.dropout and self.embedding_factor == 1
+        plain = not self.dropout and self.embedding_factor == 1 and self.has_usual_positions
         return self.bare and self.layers == 1 and self.max_length == 4 and plain
+
+    @property
+    def is_stackable(self) -> bool:
+        """`stacked.py` has the layers with norms, and their usual positions."""
+        return not self.bare and self.has_usual_positions
 
     @property
     def layer_weights(self) -> int:

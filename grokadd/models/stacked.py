@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from grokadd.models.config import ModelConfig
-from grokadd.models.transformer import sinusoidal_positions
+from grokadd.models.positions import sinusoidal_positions
 
 _SIGN_BIT = -(2**31)
 

@@ -22,6 +22,7 @@ from torch.nn import functional
 
 from grokadd.models.config import ModelConfig, ModelSettings
 from grokadd.models.model import Model, ParameterGroup
+from grokadd.models.positions import coupled_positions, rotated, sinusoidal_positions
 from grokadd.tasks.task import Task
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.settings import build
@@ -63,11 +64,6 @@ class FeedForwardPoints(nn.Module):
 RUNS_MODEL: ContextVar[ModelSettings] = ContextVar("RUNS_MODEL")
 
 
-def sinusoidal_positions(length: int, width: int) -> Tensor:
-    angles = torch.arange(length)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width].contiguous()
-
-
 class Layer(nn.Module):
     """Under post-norm, `hook_resid_mid` and `hook_resid_post` come after their norms."""
 
@@ -77,6 +73,10 @@ class Layer(nn.Module):
         self.heads, self.dropout = config.heads, config.dropout
         self.prenorm = config.prenorm or bare  # either leaves the stream itself unnormalised
         self.activation = functional.relu if bare else functional.gelu
+        self.sinusoids: Tensor | None
+        rotary = config.position_code == "rotary"
+        turns = sinusoidal_positions(config.max_length, config.head_width) if rotary else None
+        self.register_buffer("sinusoids", turns, persistent=False)
         self.qkv = nn.Linear(width, 3 * width, bias=not bare)
         self.out = nn.Linear(width, width, bias=not bare)
         self.up = nn.Linear(width, config.ffn_width)
@@ -120,9 +120,10 @@ class Layer(nn.Module):
 
     def _attend(self, x: Tensor) -> Tensor:
         stacked = self.qkv(x).unflatten(-1, (3, self.heads, -1))
-        q = self.attn.hook_q(stacked[:, :, 0]).transpose(1, 2)
-        k = self.attn.hook_k(stacked[:, :, 1]).transpose(1, 2)
-        v = self.attn.hook_v(stacked[:, :, 2]).transpose(1, 2)
+        q, k = self.attn.hook_q(stacked[:, :, 0]), self.attn.hook_k(stacked[:, :, 1])
+        if self.sinusoids is not None:
+            q, k = rotated(q, self.sinusoids), rotated(k, self.sinusoids)
+        q, k, v = (each.transpose(1, 2) for each in (q, k, self.attn.hook_v(stacked[:, :, 2])))
         z = self.attn.hook_z(self._mix_values(q, k, v).transpose(1, 2))
         return self.hook_attn_out(self._drop(self.out(z.flatten(2))))
 
@@ -147,8 +148,8 @@ class Transformer(Model):
 
     Arguments:
         task: Gives the vocabulary and the longest sequence.
-        settings: Any of width, layers, heads, ffn, dropout and embedding_scale. By default they
-            are those of the run that builds it.
+        settings: Any of width, layers, heads, ffn, dropout, positions and embedding_scale. By
+            default they are those of the run that builds it.
     """
 
     positions: Tensor
@@ -161,12 +162,14 @@ class Transformer(Model):
         self.config, self.width = config, config.width
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         if config.prenorm or config.bare:
-            spread = config.width**-0.5 if config.bare else 0.5
-            nn.init.normal_(self.embedding.weight, std=spread)
-            spread = spread if config.bare else config.position_spread
-            self.positions = nn.Parameter(spread * torch.randn(config.max_length, config.width))
+            nn.init.normal_(self.embedding.weight, std=config.width**-0.5 if config.bare else 0.5)
+        shape = config.position_count, config.width
+        if config.learns_positions:
+            spread = config.width**-0.5 if config.bare else config.position_spread
+            self.positions = nn.Parameter(spread * torch.randn(shape))
         else:
-            self.register_buffer("positions", sinusoidal_positions(config.max_length, config.width))
+            added = config.position_code == "sinusoidal"
+            self.register_buffer("positions", sinusoidal_positions(*shape) * added)
         if config.embedding_scale == "tutorial":
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
         self.hook_embed = HookPoint()  # (batch, position, width)
@@ -219,8 +222,11 @@ class Transformer(Model):
 
     def residual_streams(self, tokens: Tensor) -> list[Tensor]:
         """The stream (batch, length, width) after each layer."""
-        # A copy for each sequence, so that a hook that edits in place cannot change the weights.
-        positions = self.positions[: tokens.shape[1]].repeat(len(tokens), 1, 1)
+        if self.config.position_code == "coupled":
+            draws = torch.rand(len(tokens), device=tokens.device) if self.training else None
+            positions = self.positions[coupled_positions(tokens, self.config, draws)]
+        else:  # a copy for each sequence, so that a hook that edits in place spares the weights
+            positions = self.positions[: tokens.shape[1]].repeat(len(tokens), 1, 1)
         vectors = self.embedding(tokens) * self.config.embedding_factor
         x = self.hook_embed(vectors) + self.hook_pos_embed(positions)
         return [x := layer(x) for layer in self.layers]

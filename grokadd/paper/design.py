@@ -14,6 +14,7 @@ from grokadd.paper.arms import ARMS, BASELINE, SHAPES
 from grokadd.paper.catalogue import ALL, STUDIES
 from grokadd.runs.plan import RunPlan, resolve
 from grokadd.runs.recipes import PAPER, RECIPES, Recipe
+from grokadd.tasks.settings import TASK
 from grokadd.training.settings import MAX_STEPS
 from smoothrate._runkit.checks import InputError, check_choice, check_integer, check_real
 from smoothrate._runkit.folder import CONFIG, reconcile
@@ -164,7 +165,9 @@ def reconciled(folder: Path, values: dict[str, Any], asked: tuple[str, ...]) -> 
 
 def _checked(settings: StudySettings) -> StudySettings:
     check_choice(
-        "recipe", settings.recipe, [name for name in RECIPES if "modulus" not in RECIPES[name]]
+        "recipe",
+        settings.recipe,
+        [name for name in RECIPES if RECIPES[name].keys().isdisjoint(TASK)],
     )
     check_integer("repeats", settings.repeats, 1, MAX_REPEATS)
     check_integer("the number of budgets", len(settings.budgets), 0, MAX_BUDGETS)

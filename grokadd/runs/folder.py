@@ -46,6 +46,7 @@ class Evaluation(FourierMeasures):
     validation: SplitScores
     test: SplitScores
     unmirrored: NotRequired[SplitScores]  # those of `test` whose mirror was not trained, if any
+    beyond: NotRequired[dict[str, Count]]  # with `test_digits`, by length
 
 
 class RunResult(TypedDict):

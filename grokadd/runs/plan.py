@@ -10,7 +10,7 @@ import numpy as np
 
 from grokadd import upgrade
 from grokadd.models.config import SIZES, ModelConfig
-from grokadd.runs.recipes import MODULAR, PAPER, RECIPES, WITHOUT_CELLS, Recipe, Settings
+from grokadd.runs.recipes import PAPER, RECIPES, WITHOUT_CELLS, Recipe, Settings
 from grokadd.runs.user_code import BUILT_IN, CONFIG_KEYS, STEP_PARTS, UserCode
 from grokadd.tasks.catalogue import PAIR_FRACTION, task_for
 from grokadd.tasks.lineage import TrainingSet, held_by, held_out, training_set
@@ -209,10 +209,12 @@ def _training_size(data: TaskSettings, task: Task) -> int:
 
 def _with_recipe(request: Request, recipe: Recipe, user: UserCode) -> dict[str, Any]:
     """The request, over the defaults that follow from it, over the recipe."""
-    check_names(recipe, MODULAR)
+    check_names(recipe, {*FLAGS, *PAPER, "padded"})
     if missing := [name for name in PAPER if name not in recipe]:
         raise InputError(f"the recipe's {missing[0]!r} is missing; add it")
     values = {name: value for name, value in recipe.items() if not (user.task and name in TASK)}
+    if user.has_foreign_model:
+        values.pop("positions", None)
     if user.has_foreign_model:
         values["optimizer"] = "adamw"  # Muon needs to be told which weights are its own
     if request.get("answer") == "steps":
@@ -223,6 +225,8 @@ def _with_recipe(request: Request, recipe: Recipe, user: UserCode) -> dict[str, 
     if user.optimizer is not None:
         values["optimizer"] = OWN_OPTIMIZER
     like = "adamw" if values["optimizer"] == OWN_OPTIMIZER else values["optimizer"]
+    if values.get("positions") == "coupled":
+        values = {"tokens": "digit", "answer": "reversed"} | values | {"padded": False}
     if request.get("lr") is None and like != recipe["optimizer"]:
         values["lr"] = recipe["other_optimizer_lr"]
     return values
@@ -276,6 +280,14 @@ def _check_together(plan: RunPlan) -> None:
             f"batch is {training.batch:,}; give at most {MAX_BATCH:,}, or train the modular "
             "recipe's own model, with one layer and no dropout"
         )
+    if plan.model.position_code == "coupled":
+        data = plan.data
+        spelling = data.tokens, data.answer, data.operation in ("add", "sub"), training.answer_only
+        if plan.user.task or spelling != ("digit", "reversed", True, True):
+            raise InputError(
+                "coupled positions need sums or differences in digit tokens, a reversed answer, "
+                "and a recipe whose loss is on the answer; give those, or other positions"
+            )
     if training.curriculum != "none" and not task.curriculum_groups:
         raise InputError("this task has no cells to start a curriculum on; give curriculum none")
     if training.curriculum != "none" and not plan.first_cells:
@@ -324,7 +336,7 @@ def refuse_idle(request: Request, plan: RunPlan) -> None:
     usual, curriculum = asdict(Settings()) | plan.recipe, plan.training.curriculum
     changed = {name for name, value in request.items() if value not in (None, usual[name])}
     if plan.user.has_foreign_model:
-        for name in (*SIZES, "dropout", "embedding_scale"):
+        for name in (*SIZES, "dropout", "embedding_scale", "positions"):
             if name in changed:
                 raise InputError(
                     f"{name} is {request[name]!r}, but your own model decides that; drop it"
@@ -380,7 +392,14 @@ def inherited(request: Request, earlier: RunPlan | None, user: UserCode) -> Requ
         theirs = read_run_config(folder)
     else:
         raise InputError(f"from is {source!r}, which holds no finished run; give one")
-    names = ["recipe", *SIZES, "embedding_scale", "split_seed", *(() if user.task else TASK)]
+    names = [
+        "recipe",
+        *SIZES,
+        "embedding_scale",
+        "positions",
+        "split_seed",
+        *(() if user.task else TASK),
+    ]
     return {name: theirs[name] for name in names if name in theirs}
 
 

@@ -138,12 +138,37 @@ MODULAR_FAST = MODULAR | {
     "decay_share": 0.3,
 }
 
+# For sums longer than those in training. Tuned on lengths up to 14, with seeds from 100 up.
+LENGTH = (
+    FAST
+    | WITHOUT_CELLS
+    | {
+        "digits": 10,
+        "test_digits": 20,
+        "tokens": "digit",
+        "answer": "reversed",
+        "padded": False,
+        "positions": "coupled",
+        "width": 128,
+        "layers": 1,
+        "heads": 2,
+        "position_spread": 0.5,
+        "batch": 64,
+        "steps": 1600,
+        "lr": 0.01,
+        "weight_decay": 0.0,
+        "muon_embedding_rate": 1.0,
+        "momentum": 0.9,
+    }
+)
+
 RECIPES = {
     "fast": FAST,
     "study": STUDY,
     "paper": PAPER,
     "paper-short": PAPER_SHORT,
     "grokking": GROKKING,
+    "length": LENGTH,
     "modular": MODULAR,
     "modular-fast": MODULAR_FAST,
 }

@@ -9,6 +9,7 @@ from grokadd.geometry.report import helix_summary, verdict_figure, verdict_sente
 from grokadd.grokking.report import (
     accuracy_figure,
     learning_section,
+    length_figure,
     measures_note,
     measures_table,
     progress_figure,
@@ -216,7 +217,10 @@ def _draw_learning(run: Run, title: str) -> str:
     shares = [line_and_circle_shares(run.embeddings(row["step"])) for row in run.history]
     figure = accuracy_figure(run.history, run.plan.training.phase_change, title, shares)
     save_figure(figure, run.folder / "accuracy")
-    return "![accuracy by cell](accuracy.png)"
+    if "beyond" not in run.history[0]:
+        return "![accuracy by cell](accuracy.png)"
+    save_figure(length_figure(run.history, title), run.folder / "length")
+    return "![accuracy by cell](accuracy.png)\n\n![accuracy by length](length.png)"
 
 
 def write_report(run: Run, figures: bool = True) -> None:

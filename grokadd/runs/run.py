@@ -92,6 +92,9 @@ class Run:
 
         def flat(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             for name, value in row.items():
+                if name == "beyond":
+                    yield from ((kind, n["correct"] / n["total"]) for kind, n in value.items())
+                    continue
                 yield name, value["accuracy"] if isinstance(value, dict) else value
                 if isinstance(value, dict) and "loss" in value:
                     yield f"{name}_loss", value["loss"]

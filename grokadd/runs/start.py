@@ -173,11 +173,11 @@ def _check_same_layers(plan: RunPlan, source: Path) -> None:
     if plan.user.model is not None or CONFIG_KEYS["model"] in config:
         return
     theirs = config.get("recipe_values", {}) | config
-    for name in ("heads", "architecture", "embedding_scale"):
+    for name in ("heads", "architecture", "embedding_scale", "positions"):
         if theirs.get(name) != plan.values[name]:
             raise InputError(
                 f"{source} has {name} {theirs.get(name)!r}, and this run {plan.values[name]!r}; "
-                "give its heads and embedding_scale, and a recipe with its layers"
+                "give its heads, positions and embedding_scale, and a recipe with its layers"
             )
 
 

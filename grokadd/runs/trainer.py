@@ -22,10 +22,11 @@ from grokadd.models.user_model import check_answers
 from grokadd.runs.folder import Checkpoint, Evaluation, Progress, SplitScores, Tensors
 from grokadd.runs.plan import RunPlan
 from grokadd.runs.start import new_model
+from grokadd.tasks.lineage import unseen
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.settings import SPLITS
-from grokadd.tasks.splits import noisy_answers, only, stacked, trial_sequences
-from grokadd.tasks.task import Answers, Marks, Problems, Sequences, count
+from grokadd.tasks.splits import Grouped, noisy_answers, only, stacked, trial_sequences
+from grokadd.tasks.task import Answers, Count, Marks, Problems, Sequences, count
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.own_parts import OwnOptimizer, measure, schedule_factor
 from grokadd.training.ranks import Ranks
@@ -36,6 +37,7 @@ from smoothrate._runkit.seeds import derive_seed, seeded
 
 BLOCK = 10  # steps between two looks at the loss and at signals
 PROBES = 200  # problems of each cell and split, at an evaluation
+_LONG_PROBES = 50  # and of each length beyond training
 STOP_EPOCHS, STOP_GAIN = 50, 1e-5
 _NOISE_POOL = 10_000  # training problems whose answers serve as noisy labels
 
@@ -230,6 +232,20 @@ class Trainer:
         accuracies = [each["correct"] / each["total"] for each in cells.values()]
         return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
 
+    @cached_property
+    def _beyond(self) -> Grouped:
+        """`Task.beyond`, less the kinds and problems that were trained on after all."""
+        plan = self.plan
+        kinds = {cell for each in plan.ancestors for cell in each.settings.cells}
+        found = self.task.beyond(plan.data.split_seed)
+        return unseen(
+            plan.lineage, {name: rows for name, rows in found.items() if name not in kinds}
+        )
+
+    def score_beyond(self, most: int | None = None) -> dict[str, Count]:
+        parts = ((name, rows[:most]) for name, rows in self._beyond.items() if len(rows))
+        return {name: count(mark(self.engine, self.task, rows)) for name, rows in parts}
+
     def _logits(self, problems: Problems) -> NDArray[np.float32]:
         return self.engine.logits(self.task.encode(problems))
 
@@ -273,6 +289,8 @@ class Trainer:
         }
         if self._unmirrored_probes.any():
             row["unmirrored"] = self._scores("test", marks["test"], self._unmirrored_probes)
+        if plan.data.test_digits is not None:
+            row["beyond"] = self.score_beyond(_LONG_PROBES)
         if self.training.early_stop:
             problems = stacked(only(self.splits["validation"], plan.data.cells))
             loss = mean_loss(self.engine, self.task, problems, self.training.answer_only)

@@ -23,7 +23,7 @@ import torch
 
 from grokadd.geometry.fit import task_helix
 from grokadd.models.engines import Engine, TorchEngine, open_engine
-from grokadd.models.scoring import mark, score
+from grokadd.models.scoring import score
 from grokadd.runs.folder import (
     EMBEDDINGS,
     MODEL,
@@ -46,9 +46,8 @@ from grokadd.runs.start import check_start, list_own_task, new_model, open_run
 from grokadd.runs.tensorboard_log import check_tensorboard, tensorboard_log
 from grokadd.runs.trainer import BLOCK, Lockstep, Trainer
 from grokadd.runs.user_code import Factory, split_request
-from grokadd.tasks.lineage import unseen
 from grokadd.tasks.splits import stacked
-from grokadd.tasks.task import Count, Task, count
+from grokadd.tasks.task import Task
 from grokadd.training.ranks import Ranks, join_ranks
 from grokadd.training.stack import MOST_SEQUENCES, capture_cuda_graph
 from smoothrate._runkit.checks import InputError, check_flag, check_integer
@@ -159,7 +158,7 @@ def stacks_of(runs: Runs, cards: int = 1) -> list[Runs]:
     """Group the runs that can train together, in stacks small enough to give each card one."""
     groups: dict[object, list[Path]] = defaultdict(list)
     for folder, plan in runs.items():
-        training, alone = plan.training, bool(plan.user.records) or plan.model.bare
+        training, alone = plan.training, bool(plan.user.records) or not plan.model.is_stackable
         shared = plan.model, replace(plan.optimizer, lr=1.0), training.batch, training.precise_loss
         groups[folder if alone else shared].append(folder)
     stacks = []
@@ -339,15 +338,6 @@ def _save(member: _Member) -> None:
     write_history(member.folder, member.trainer.progress.history)
 
 
-def _beyond_training(trainer: Trainer) -> dict[str, Count]:
-    """Counts on `Task.beyond`, less the kinds and problems that were trained on after all."""
-    plan, task = trainer.plan, trainer.task
-    kinds = {cell for each in plan.ancestors for cell in each.settings.cells}
-    beyond = {n: rows for n, rows in task.beyond(plan.data.split_seed).items() if n not in kinds}
-    left = unseen(plan.lineage, beyond).items()
-    return {name: count(mark(trainer.engine, task, rows)) for name, rows in left if len(rows)}
-
-
 def _write_results(member: _Member, threads: int, figures: bool) -> None:
     """`result.json` comes last, after the report: it marks the folder as finished."""
     trainer, folder = member.trainer, member.folder
@@ -362,7 +352,7 @@ def _write_results(member: _Member, threads: int, figures: bool) -> None:
         if plan.knows_its_training and len(task.operand_names) == 2:
             unmirrored = plan.unmirrored(stacked(trainer.splits["test"]))
         test, wrong = score(trainer.engine, task, trainer.splits["test"], trained, unmirrored)
-        if beyond := _beyond_training(trainer):
+        if beyond := trainer.score_beyond():
             test["beyond"] = beyond
         write_csv(folder / WRONG, [*task.operand_names, "answer", "reply"], wrong)
         if fit := task_helix(task, trainer.embeddings[str(progress.step)].numpy()):

@@ -30,8 +30,9 @@ def task_for(settings: TaskSettings, own: Task | None = None) -> Task:
         raise InputError("operation is 'div', which needs a prime modulus; give one, such as 97")
     check_integer("digits", digits, 1, MAX_DIGITS)
     check_choice("tokens", tokens, TOKENS)
+    more = {"test_digits": settings.test_digits, "padded": settings.padded}
     if digits != 3:
-        return LongNumbers(operation, digits, tokens, settings.answer)
-    if tokens == "digit" or settings.answer != "plain":
-        return RespelledThreeDigits(operation, tokens, settings.answer)
+        return LongNumbers(operation, digits, tokens, settings.answer, **more)
+    if tokens == "digit" or settings.answer != "plain" or settings.test_digits is not None:
+        return RespelledThreeDigits(operation, tokens, settings.answer, **more)
     return ThreeDigits(operation, tokens)

@@ -6,12 +6,13 @@ to test, one to validation and eight to training. So no draw of one split can be
 
 import random
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from grokadd.tasks.addition import ThreeDigits
 from grokadd.tasks.settings import CELLS, IMBALANCED_MIX
-from grokadd.tasks.spelling import BEYOND, Spelled
+from grokadd.tasks.spelling import Spelled
 from grokadd.tasks.task import Marks, Problems, exact_integers
 from smoothrate._runkit.seeds import derive_seed
 
@@ -37,8 +38,9 @@ class LongNumbers(Spelled):
 
     drawn = True
 
-    def __init__(self, operation: str, digits: int, tokens: str, answer: str) -> None:
-        super().__init__(operation, digits, tokens, answer)
+    def __init__(self, operation: str, digits: int, tokens: str, answer: str, **more: Any) -> None:
+        super().__init__(operation, digits, tokens, answer, **more)
+        self._scores_carries = operation == "add" and more.get("test_digits") is not None
         self.groups = tuple(f"{length}d" for length in range(1, digits + 1))
 
     @property
@@ -73,8 +75,13 @@ class LongNumbers(Spelled):
         return np.fromiter(drawn, bool, len(problems))
 
     def beyond(self, seed: int) -> dict[str, Problems]:
-        lengths = range(self.digits + 1, self.digits + BEYOND + 1)
-        return {f"{length}d": self._sample("test", length, seed) for length in lengths}
+        lengths = range(self.digits + 1, self.test_digits + 1)
+        found = {f"{length}d": self._sample("test", length, seed) for length in lengths}
+        if self._scores_carries:  # random sums almost never carry through every column
+            whole, longest = 10**self.test_digits, found[f"{self.test_digits}d"].tolist()
+            pairs = ((max(pair), whole - max(pair)) for pair in longest if max(pair) % 10)
+            found[f"{self.test_digits}d, all carry"] = exact_integers(pairs)
+        return found
 
 
 class RespelledThreeDigits(LongNumbers):
@@ -83,8 +90,8 @@ class RespelledThreeDigits(LongNumbers):
     drawn = False
     curriculum_groups = IMBALANCED_MIX
 
-    def __init__(self, operation: str, tokens: str, answer: str) -> None:
-        super().__init__(operation, 3, tokens, answer)
+    def __init__(self, operation: str, tokens: str, answer: str, **more: Any) -> None:
+        super().__init__(operation, 3, tokens, answer, **more)
         self.groups, self._paper = CELLS, ThreeDigits(operation)
 
     def problems(self, split: str, group: str, seed: int) -> Problems:

@@ -13,7 +13,7 @@ TOKENS = (*DIRECTIONS, "digit")
 ANSWERS = ("plain", "reversed", "steps")
 MAX_MODULUS, MAX_DIGITS, MAX_SEQUENCE = 1000, 20, 256
 SPLITS = ("train", "validation", "test")
-SPELLING = ("digits", "tokens", "answer")
+SPELLING = ("digits", "tokens", "answer", "test_digits")
 TASK = (*SPELLING, "operation", "modulus", "pair_fraction")  # the settings that choose a task
 
 
@@ -23,6 +23,9 @@ class TaskSettings:
     """add, sub, mul or, with a prime modulus, div."""
     digits: int = 3
     """The most digits of an operand, up to 20."""
+    test_digits: int | None = None
+    """Also score, and answer, operands of up to so many digits, at every evaluation; by default two
+    more than digits, at the end."""
     tokens: str = "l2r"
     """Cut numbers from the left (l2r) or from the right (r2l), or give each digit a token."""
     answer: str = "plain"
@@ -39,6 +42,7 @@ class TaskSettings:
     """Fraction of the training split to use."""
     split_seed: int = 0
     """Seed of the split into training, validation and test problems."""
+    padded: bool = True  # with digit tokens: to `digits`, or else to the longer operand alone
 
     def __post_init__(self) -> None:
         check_real("train_fraction", self.train_fraction, 0, 1, strict=True)

@@ -53,9 +53,22 @@ class Spelled(Task):
         digits: The most digits of an operand in training.
         tokens: "digit", or tokens of up to two digits cut from the left ("l2r") or right ("r2l").
         answer: "plain"; "reversed", its tokens from last to first; or "steps", which come first.
+        test_digits: The most digits that it can be asked; by default `BEYOND` more.
+        padded: Whether digit tokens are padded to `digits`, or only to the longer operand.
     """
 
-    def __init__(self, operation: str, digits: int, tokens: str, answer: str) -> None:
+    def __init__(
+        self,
+        operation: str,
+        digits: int,
+        tokens: str,
+        answer: str,
+        test_digits: int | None = None,
+        padded: bool = True,
+    ) -> None:
+        if test_digits is not None:
+            check_integer("test_digits", test_digits, digits + 1, MAX_SEQUENCE // 3)
+        self.test_digits, self.padded = test_digits or digits + BEYOND, padded
         check_choice("operation", operation, OPERATORS)
         check_integer("digits", digits, 1, MAX_DIGITS)
         check_choice("tokens", tokens, TOKENS)
@@ -73,18 +86,18 @@ class Spelled(Task):
         self.vocabulary = numbers + (6 if tokens == "digit" else 5)
 
         # At worst every digit has a token, as in 1000; a reply has a sign and an end too.
-        width = digits + BEYOND
+        width = self.test_digits
         largest = 10**width - 1
         self.longest_reply = len(self._steps(largest, largest)) + self._answer_width(width) + 2
         self.max_length = 2 * width + 3 + self.longest_reply
         if self.max_length > MAX_SEQUENCE:
             raise InputError(
-                f"{operation} with {digits} digits and its steps takes {self.max_length} tokens, "
+                f"{operation} with {width} digits takes {self.max_length} tokens, "
                 f"and the limit is {MAX_SEQUENCE}; give fewer digits, or answer reversed"
             )
 
     def _width(self, a: int, b: int) -> int:
-        return max(self.digits, len(str(max(a, b))))
+        return max(self.digits * self.padded, len(str(max(a, b))))
 
     def _answer_width(self, width: int) -> int:
         return {"add": width + 1, "sub": width, "mul": 2 * width}[self.operation]
@@ -139,5 +152,5 @@ class Spelled(Task):
         return -int(text) if negative else int(text)
 
     def parse(self, text: str) -> tuple[tuple[int, ...], int | None]:
-        a, b, expected = parse_question(text, self.operation, 10 ** (self.digits + BEYOND))
+        a, b, expected = parse_question(text, self.operation, 10**self.test_digits)
         return (a, b), expected

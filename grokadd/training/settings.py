@@ -73,8 +73,8 @@ class OptimizerSettings:
 class TrainingSettings:
     recipe: str = "fast"
     """fast; paper, or paper-short for a 150th of its cost; study (the paper's layers and sampling,
-    with a fast optimiser); grokking; modular (Nanda et al.'s set-up, with one layer of width 128
-    and a modulus of 113); or modular-fast (the same, tuned to grok within a minute)."""
+    with a fast optimiser); grokking; length (for sums longer than in training); modular (Nanda et
+    al.'s set-up, modulo 113); or modular-fast (the same, tuned to grok within a minute)."""
     seed: int = 0
     """Seed of the initial weights, the batches and dropout."""
     steps: int

@@ -87,7 +87,7 @@ _ENCODED_AT_ONCE = 65_536
 
 def can_stack(model: Model) -> bool:
     """`StackedTransformer` never calls `forward`, and has the layers with norms only."""
-    return isinstance(model, Transformer) and model.is_stock and not model.config.bare
+    return isinstance(model, Transformer) and model.is_stock and model.config.is_stackable
 
 
 def input_shape(task: Task, problems: Problems, batch: int) -> tuple[int, int]:

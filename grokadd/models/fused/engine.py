@@ -33,9 +33,13 @@ def _chunk_size(batch: Sequences, threads: int) -> int:
 
 
 def can_fuse(model: Transformer) -> bool:
-    """The kernels hold a head in one vector, and would pass by any hook."""
+    """The kernels hold a head in one vector, turn none, and would pass by any hook."""
     hooked = any(point.hooked for point in model.hook_points().values())
-    return model.config.head_width <= LONGEST_VECTOR and not hooked
+    return (
+        model.config.head_width <= LONGEST_VECTOR
+        and model.config.position_code != "rotary"
+        and not hooked
+    )
 
 
 class FusedEngine:
@@ -55,6 +59,10 @@ class FusedEngine:
         table = weights["embedding.weight"] * np.float32(self.config.embedding_factor)
         return with_transposes(weights | {"embedding.weight": table}, self._transposes)
 
+    def _may_share(self, training: bool) -> bool:
+        """In training, shared rows would share what is drawn for them."""
+        return not (training and (self.config.dropout or self.config.position_code == "coupled"))
+
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
         return steps
 
@@ -63,7 +71,7 @@ class FusedEngine:
 
     def logits(self, sequences: Sequences, seed: int | None = None, offset: int = 0) -> Array32:
         """Logits at the scored positions of each sequence, stacked; with dropout, given a seed."""
-        weights, share = self._for_a_pass(self.weights()), seed is None or not self.config.dropout
+        weights, share = self._for_a_pass(self.weights()), self._may_share(seed is not None)
 
         def chunk(start: int) -> Array32:
             rows, scratch = (
@@ -123,8 +131,7 @@ class FusedEngine:
 
         def chunk(start: int) -> float:
             part = batch[start : start + size]
-            # Shared rows would share their dropout masks, which changes the mathematics.
-            rows = pack(part, share=not self.config.dropout)
+            rows = pack(part, self._may_share(training=True))
             flat, gradients = self._chunk_gradients[start // size]
             flat.zero_()
             with np.errstate(all="ignore"):  # divergence is read from the loss

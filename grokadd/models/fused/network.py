@@ -10,12 +10,14 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from grokadd.models.config import ModelConfig
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32, Keys
 from grokadd.models.fused.products import NOTHING, Scratch, add_gradients, multiply, tile_for
+from grokadd.models.positions import coupled_positions
 from grokadd.tasks.task import Sequences
 from smoothrate._runkit.simd import Length
 
@@ -28,6 +30,7 @@ class Rows(NamedTuple):
     position: NDArray[np.int32]
     sequence: NDArray[np.int32]  # a sequence that holds the row
     paths: NDArray[np.int32]  # (sequences, length): the row of each token
+    sequences: Sequences
 
 
 def pack(sequences: Sequences, share: bool) -> Rows:
@@ -49,7 +52,7 @@ def pack(sequences: Sequences, share: bool) -> Rows:
     # Context rows are numbered last and in order, so a token shares the largest above it.
     np.copyto(paths, np.maximum.accumulate(paths, axis=0), where=context)
     sequence, position = np.divmod(cells, np.int32(len(positions)))
-    return Rows(int(scored.sum()), tokens.take(cells), position, sequence, paths)
+    return Rows(int(scored.sum()), tokens.take(cells), position, sequence, paths, sequences)
 
 
 Arrays = dict[str, Array32]
@@ -85,6 +88,17 @@ def with_transposes(weights: Arrays, scratch: Scratch) -> Arrays:
     return extended
 
 
+def _coupled_places(
+    config: ModelConfig, rows: Rows, seed: int | None, offset: int
+) -> NDArray[np.int32]:
+    tokens, draws = rows.sequences.tokens, None
+    if seed is not None:  # by the same hash as dropout, at a site that it does not use
+        sequence = offset + np.arange(len(tokens), dtype=np.int32)
+        draws = torch.from_numpy(kernels.dropout_keys(seed, 0, sequence, 0 * sequence) / 2**32)
+    places = coupled_positions(torch.from_numpy(tokens), config, draws).numpy()
+    return places[rows.sequence, rows.position].astype(np.int32)
+
+
 class Pass:
     """`gradients` is keyed like the model's `state_dict`, and `weights` is `with_transposes`.
 
@@ -104,6 +118,9 @@ class Pass:
         self.config, self.weights, self.gradients, self.rows = config, weights, gradients, rows
         self.dropout = np.float32(0 if seed is None else config.dropout)
         self.seed, self.site, self.sequence = seed or 0, 0, rows.sequence + np.int32(offset)
+        self.places = rows.position  # each row's entry in the table of positions
+        if config.position_code == "coupled":
+            self.places = _coupled_places(config, rows, seed, offset)
         self.piece = _divisor(config.width, LONGEST_VECTOR)
         self.tile = tile_for(config.width, config.ffn_width)
         self.hidden_piece = _divisor(config.ffn_width, _GELU_SPAN)
@@ -146,14 +163,14 @@ class Pass:
         return kernels.dropout_keys(self.seed, self.site, self.sequence, self.rows.position)
 
     def _embed(self) -> Step:
-        token, position = self.rows.token, self.rows.position
+        token, position = self.rows.token, self.places
         x = self.take(len(token), self.config.width)
         table, places = self.weights["embedding.weight"], self.weights["positions"]
         kernels.embed(table, places, token, position, x, self.piece)
 
         def backward(d: Array32) -> Array32:
             kernels.scatter_add(d, token, self.gradients["embedding.weight"], self.piece)
-            if self.config.prenorm:
+            if self.config.learns_positions:
                 kernels.scatter_add(d, position, self.gradients["positions"], self.piece)
             return d
 
@@ -175,7 +192,8 @@ class Pass:
     def _tables_are_smaller(self) -> bool:
         config = self.config
         table_rows = len(self.weights["embedding.weight"]) + config.max_length
-        return not config.prenorm and config.layers > 1 and 2 * table_rows < len(self.rows.token)
+        fixed = not (config.prenorm or config.learns_positions)
+        return fixed and config.layers > 1 and 2 * table_rows < len(self.rows.token)
 
     def _first_qkv(self, x: Array32, name: str) -> Step:
         """`_product` of the embedded tokens: the sum of one for the token and one for the position.

@@ -349,7 +349,9 @@ def test_each_figure_in_a_table_comes_from_the_arm_that_its_label_names(study):
     }
     arm_of |= {size: "{}x{}".format(*size) for size in DEPTH}
     arm_of |= {
-        label: arm for arm, label in study.arms.items() if study.name in ("planted", "bridge", "scale")
+        label: arm
+        for arm, label in study.arms.items()
+        if study.name in ("planted", "bridge", "scale")
     }
     seen, reached = set(), "seeds that reach 50%"
     for header, rows in study.tables({arm: [marked(numbers[arm])] for arm in ARMS}, study.arms):

@@ -1,0 +1,38 @@
+"""Position codes that are more than a table with a row for each place."""
+
+import torch
+from torch import Tensor
+
+from grokadd.models.config import ModelConfig
+
+_DIGITS = 10  # the tokens below this are digits
+_FIRST_START = 2  # 0 is the start token's, and the answer's leading digit takes one below the start
+
+
+def sinusoidal_positions(length: int, width: int) -> Tensor:
+    angles = torch.arange(length)[:, None] * 10_000 ** (-torch.arange(0, width, 2) / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :width].contiguous()
+
+
+def rotated(x: Tensor, sinusoids: Tensor) -> Tensor:
+    """Rotary positions (Su et al. 2021), for queries or keys (batch, position, head, width)."""
+    sin, cos = sinusoids[: x.shape[1], None].unflatten(-1, (-1, 2)).unbind(-1)
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
+
+
+def coupled_positions(tokens: Tensor, config: ModelConfig, draws: Tensor | None = None) -> Tensor:
+    """Position coupling (Cho et al. 2024), for `BOS a + b = c` with c's digits reversed.
+
+    Digits of equal significance share a position, and `+` and `=` follow the units. `draws`, one in
+    [0, 1) for each row, shift it at random, so that training on short sums uses every position.
+    """
+    index, is_sign = torch.arange(tokens.shape[1], device=tokens.device), tokens >= _DIGITS
+    part = is_sign.cumsum(dim=1)  # 1 for a, 2 for b, and more for the answer
+    place = index - (index * is_sign).cummax(dim=1).values  # from 1 within a number
+    digits = (part == 1).sum(dim=1, keepdim=True) - 1
+    start = torch.full_like(digits, _FIRST_START)
+    if draws is not None:
+        start += (draws[:, None] * (config.position_count - _FIRST_START - digits)).long()
+    found = start + torch.where(is_sign | (part > 2), digits - place, place - 1)
+    return (found * (index > 0)).clamp(0, config.position_count - 1)

@@ -1,0 +1,85 @@
+"""The position codes, and sums longer than those in training."""
+
+import numpy as np
+import pytest
+import torch
+
+import grokadd as ga
+from grokadd.models.config import POSITIONS
+from grokadd.models.engines import TorchEngine, open_engine
+from grokadd.models.positions import coupled_positions, rotated, sinusoidal_positions
+from grokadd.runs.plan import resolve
+from grokadd.runs.start import new_model
+from grokadd.tasks.splits import stacked
+
+SMALL = {"recipe": "length", "digits": 4, "test_digits": 6, "width": 16}
+
+
+def test_coupled_digits_of_equal_significance_share_a_position():
+    plan = resolve(SMALL)
+    tokens = torch.from_numpy(plan.task.encode(np.array([[653, 49], [10**6 - 1, 1]])).tokens)
+    assert tokens[0, :13].tolist() == [13, 6, 5, 3, 10, 0, 4, 9, 11, 2, 0, 7, 0]
+    short, longest = coupled_positions(tokens, plan.model).tolist()
+    assert short[:13] == [0, 2, 3, 4, 5, 2, 3, 4, 5, 4, 3, 2, 1]
+    assert longest[7] == plan.model.position_count - 1
+    shifted = coupled_positions(tokens, plan.model, torch.tensor([0.999, 0.999])).tolist()
+    assert (shifted[0][1:13], shifted[1]) == ([each + 3 for each in short[1:13]], longest)
+
+
+def test_rotary_scores_are_those_of_complex_rotation():
+    q, k = torch.randn(2, 1, 5, 1, 4, generator=torch.Generator().manual_seed(0))
+    found = [rotated(x, sinusoidal_positions(5, 4))[0, :, 0] for x in (q, k)]
+    q, k = (torch.view_as_complex(x.view(5, 2, 2)) for x in (q, k))
+    turns = torch.exp(1j * (4 - 1) * torch.tensor([1, 0.01]))
+    torch.testing.assert_close(found[0][4] @ found[1][1], (q[4] * k[1].conj() * turns).real.sum())
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize("architecture", ["paper", "prenorm"])
+def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture):
+    recipe = resolve(SMALL).recipe | {"architecture": architecture}
+    plan = resolve(SMALL | {"positions": positions, "layers": 2}, recipe)
+    model = new_model(plan)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    # Coupled sums of the greatest length leave no room for a shift, which engines draw differently.
+    batch, plain = plan.task.encode(plan.task.beyond(0)["6d"][:40]), TorchEngine(model)
+    mixed = plan.task.encode(stacked(plan.problems("test"))[::50])
+    expected = torch.autograd.grad(
+        plain.summed_loss(*plain.batches([batch]), 0), model.parameters()
+    )
+    with open_engine(model, 1) as engine:
+        assert engine.logits(mixed) == pytest.approx(plain.logits(mixed), abs=1e-4)
+        found = torch.autograd.grad(
+            engine.summed_loss(*engine.batches([batch]), 0), model.parameters()
+        )
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=2e-3)
+
+
+def test_training_on_short_sums_uses_every_coupled_position():
+    plan = resolve(SMALL)
+    with open_engine(model := new_model(plan), 1) as engine:
+        model.layers[0].out.weight.data.fill_diagonal_(1)
+        engine.summed_loss(plan.task.encode(plan.problems("train")["2d"][:64]), 0).backward()
+    assert model.positions.grad.abs().sum(dim=1).all()
+
+
+@pytest.mark.slow
+def test_a_run_scores_and_answers_each_length_up_to_test_digits(tmp_path, no_figures):
+    run = ga.train(tmp_path, steps=2, eval_every=1, device="cpu", **SMALL)
+    assert list(run.history[0]["beyond"]) == ["5d", "6d", "6d, all carry"]
+    assert list(run.result["test"]["beyond"]) == list(run.to_frame().columns[-3:])
+    assert {a + b for a, b in run.task.beyond(0)["6d, all carry"].tolist()} == {10**6}
+    assert "length.png" in (tmp_path / "report.md").read_text()
+    assert len(ga.load_run(tmp_path).answer(["999999+1"])) == 1
+    with pytest.raises(ga.InputError):
+        run.answer(["1000000+1"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tokens": "l2r"}, {"operation": "mul"}, {"recipe": "paper"}, {"test_digits": 4}],
+)
+def test_what_coupling_cannot_spell_is_refused(settings):
+    with pytest.raises(ga.InputError):
+        resolve(SMALL | {"positions": "coupled"} | settings)
