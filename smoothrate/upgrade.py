@@ -17,6 +17,7 @@ from smoothrate._runkit.folder import RESULT, edited_config
 from smoothrate._runkit.settings import check_names
 from smoothrate._runkit.storage import DamagedFile, read_json
 from smoothrate.estimators.factories import FROM_TORCH, Values, layered_options
+from smoothrate.estimators.options import PLAIN_LOOP
 from smoothrate.spaces.target_file import load_target
 from smoothrate.spaces.targets import Target
 
@@ -69,7 +70,8 @@ def config(stored: Values) -> Values:
         for mark in _UNSTATED_BESIDE.keys() & stored.keys():
             stored = _UNSTATED_BESIDE[mark] | stored
     ruled = {
-        name: {option: rule[key] for key, option in table.items() if key in rule}
+        name: ({} if table is _SEARCH else PLAIN_LOOP)
+        | {option: rule[key] for key, option in table.items() if key in rule}
         for name, table in _RULED.items()
         if table.keys() & rule.keys()
     }

@@ -24,6 +24,7 @@ from smoothrate.estimators.interface import (
     windows,
 )
 from smoothrate.estimators.options import (
+    PLAIN_LOOP,
     LoopOptions,
     NeighbourOptions,
     NetworkOptions,
@@ -53,8 +54,6 @@ class Entry:
     needs: tuple[str, ...] = ()  # fields of the task that it cannot do without
 
 
-_TOLD_NOISE = "σ"  # the loop's number of steps follows it
-
 BUILT_IN = {
     "transformer-trained": Entry(
         "trained.ranking_descent:transformer", TrainedOptions, "nothing", None,
@@ -69,14 +68,14 @@ BUILT_IN = {
         bounded=True, ranks=True, prefers_cpu=True, needs=("a_dagger", "noise"),
     ),
     "transformer-plain": Entry(
-        "rivals:PlainTransformer", PlainOptions, _TOLD_NOISE, "uniform", bounded=True
+        "rivals:PlainTransformer", PlainOptions, "nothing", "uniform", bounded=True
     ),
     "ridge": Entry(
         "classical:Ridge", RidgeOptions, "everything", None, prefers_cpu=True, needs=("basis",)
     ),
-    "mlp": Entry("rivals:mlp", NetworkOptions, _TOLD_NOISE),
-    "cnn": Entry("rivals:cnn", NetworkOptions, _TOLD_NOISE),
-    "maxpool": Entry("rivals:maxpool", NetworkOptions, _TOLD_NOISE),
+    "mlp": Entry("rivals:mlp", NetworkOptions, "nothing"),
+    "cnn": Entry("rivals:cnn", NetworkOptions, "nothing"),
+    "maxpool": Entry("rivals:maxpool", NetworkOptions, "nothing"),
     "ssm": Entry("rivals:ssm", StateSpaceOptions, "nothing", costly=True),
     "knn": Entry("classical:NearestNeighbours", NeighbourOptions, "nothing", "uniform"),
 }  # fmt: skip
@@ -227,8 +226,10 @@ def from_torch(
 ) -> Factory:
     """A factory that trains a torch module on the squared loss.
 
-    It gets the standardised inputs and labels, and the training loop, of the built-in networks.
-    An eighth of each sample is held out. It chooses the checkpoint, and among the values of a list.
+    It gets the standardised inputs and labels, the steps, and the search over learning rate and
+    weight decay of the built-in networks. Giving `optimizer`, `lr`, `weight_decay` or `steps`
+    replaces that search with a plain loop, whose defaults are below. An eighth of each sample is
+    held out. It chooses the checkpoint, and among the values of a list.
     A sweep warns of fits whose held-out loss was still falling when their steps ran out.
 
     Arguments:
@@ -249,6 +250,7 @@ def from_torch(
     if weight_decay is None and optimizer in ("adam", "sgd"):
         weight_decay = 0.0
     asked = {"optimizer": optimizer, "lr": lr, "weight_decay": weight_decay, "steps": steps}
-    given = {name: value for name, value in (asked | {"batch": batch}).items() if value is not None}
+    given: Values = {name: value for name, value in asked.items() if value is not None}
+    given = (PLAIN_LOOP | given if given else {}) | ({} if batch is None else {"batch": batch})
     checked = all_options(FROM_TORCH, given)
     return TorchFactory(build, {name: checked[name] for name in given}, bool(standardise))

@@ -55,18 +55,18 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopOptions(Options):
-    """Of the loop that trains torch modules."""
+    """Of the loop that trains torch modules. Ours and a user's get the same, so as to compare."""
 
     may_be_zero = ("weight_decay",)
 
     optimizer: str = "adamw"
-    lr: Choices = 0.01
-    weight_decay: Choices = 0.1
+    lr: Choices = (0.004, 0.016)
+    weight_decay: Choices = (0.03, 0.3)
     steps: int | None = None  # by default `base_steps`, grown with the sample
-    base_steps: float = 800
-    growth: float = 0.35
-    trial_fraction: float = 1.0  # of the steps, in the runs that choose a learning rate and decay
-    steps_follow_noise: bool = True  # they grow with m/σ², and not with m alone
+    base_steps: float = 1600
+    growth: float = 0.5
+    trial_fraction: float = 0.2  # of the steps, in the runs that choose a learning rate and decay
+    steps_follow_noise: bool = False  # they grow with m/σ², and not with m alone
     batch: int = 256  # outputs
     warmup: int = 20
     beta2: float = 0.99
@@ -84,6 +84,17 @@ class LoopOptions(Options):
             check_integer("steps", self.steps, 1, _MAX_STEPS)
 
 
+# One run with no search, at under a third of the cost: for a user who chooses how to train.
+PLAIN_LOOP = {
+    "lr": 0.01,
+    "weight_decay": 0.1,
+    "base_steps": 800,
+    "growth": 0.35,
+    "trial_fraction": 1.0,
+    "steps_follow_noise": True,
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions(LoopOptions):
     width: int = 64
@@ -98,12 +109,6 @@ class PlainOptions(NetworkOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class StockOptions(LoopOptions):
-    lr: Choices = (0.004, 0.016)
-    weight_decay: Choices = (0.03, 0.3)
-    base_steps: float = 1600
-    growth: float = 0.5
-    trial_fraction: float = 0.2
-    steps_follow_noise: bool = False
     blocks: int = 2
     heads: int = 4
     head_size: int = 4
@@ -111,7 +116,6 @@ class StockOptions(LoopOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpaceOptions(LoopOptions):
-    steps_follow_noise: bool = False
     blocks: int = 2
     width: int = 16
     states: int = 4  # damped oscillations in a channel's filter, in each direction

@@ -20,7 +20,8 @@ from smoothrate.curves.curve import (
     named,
 )
 from smoothrate.curves.power_law import Comparison, compare_risks
-from smoothrate.estimators.factories import Values
+from smoothrate.estimators.factories import FROM_TORCH, Values
+from smoothrate.estimators.options import PLAIN_LOOP
 from smoothrate.spaces.piecewise_report import piecewise_figures, rival_table
 from smoothrate.sweeps.analysis import Curves, Parts
 from smoothrate.sweeps.report import draw_ratios
@@ -248,6 +249,8 @@ def _dimension() -> Preset:
         rivals = ("mlp", "knn") if outputs == 1 else ()
         shape = {"radius": radius, "channels": channels, "outputs": outputs}
         common = {"a": (1.0,), "permute_channels": True, "sizes": _FIVE_SIZES, "repeats": 40}
+        # So many repeats cannot afford a search.
+        common |= {"options": dict.fromkeys(("mlp", FROM_TORCH), PLAIN_LOOP)}
         return (
             common | shape | {"estimators": (*Settings.estimators, *rivals), "costly_repeats": 12}
         )
@@ -271,18 +274,6 @@ def _dimension() -> Preset:
     )
 
 
-# Each rival network takes these steps, and chooses among these rates and decays on its own sample.
-_RIVALS_SEARCH: Values = {
-    "lr": (0.004, 0.016),
-    "weight_decay": (0.03, 0.3),
-    "trial_fraction": 0.2,
-    "base_steps": 1600,
-    "growth": 0.5,
-    "steps_follow_noise": False,
-    "batch": 128,
-}
-
-
 def _piecewise() -> Preset:
     """Ranks 1 and 2 carry most of the target. Rivals get the draws of the sweeps at 17 tokens."""
     sizes = (512, 2048, 8192, 32768)
@@ -302,8 +293,8 @@ def _piecewise() -> Preset:
     for near_an_edge in ("level-5", "level-17", "content-17", "content-65"):  # of the tolerance
         cells[near_an_edge]["repeats"] = 180
     networks = ("transformer-stock", "ssm", "mlp", "cnn", "maxpool")
-    options: Values = dict.fromkeys(networks, _RIVALS_SEARCH)
-    options |= dict.fromkeys(("cnn", "maxpool"), _RIVALS_SEARCH | {"width": 32})
+    options: Values = {name: {"batch": 128} for name in (*networks, FROM_TORCH)}
+    options |= {name: {"batch": 128, "width": 32} for name in ("cnn", "maxpool")}
     rivals: dict[str, Values] = {
         f"rivals-{importance}-17": {
             "importance": importance,

@@ -6,7 +6,7 @@ from support import design_matrix
 
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
-from smoothrate.estimators.factories import BUILT_IN
+from smoothrate.estimators.factories import BUILT_IN, FROM_TORCH, all_options
 from smoothrate.estimators.interface import Task, windows
 from smoothrate.networks import Transformer
 from smoothrate.spaces.smoothness import risk_floor, term_variances
@@ -36,6 +36,12 @@ def briefly(name, steps):
 def risk(estimator, f, outputs=1):
     x, truth = sr.sample_data(f, 1000, outputs, noise=0, seed=999)
     return np.mean((estimator.predict(x) - truth) ** 2)
+
+
+@pytest.mark.parametrize("name", ["transformer-stock", "mlp", "cnn", "maxpool", "ssm"])
+def test_a_users_module_is_trained_as_each_built_in_network_is(name):
+    ours, theirs = all_options(name, {}), all_options(FROM_TORCH, sr.from_torch(len).changes)
+    assert {option: ours[option] for option in theirs} == theirs
 
 
 def test_assembled_transformer_is_the_trained_network():

@@ -78,8 +78,8 @@ def test_the_searched_transformer_is_as_good_on_another_interval_as_in_its_own_s
 
 @pytest.mark.parametrize("roughest", [1, None], ids=["in a space", "on a user's problem"])
 def test_a_module_is_fitted_alike_as_a_users_and_as_a_built_in(roughest):
-    mine = sr.from_torch(lambda task: WindowMLP(task, 64), steps=20)
-    own, built_in = (fitted(factory, roughest=roughest) for factory in (mine, FACTORIES["mlp"]))
+    mine = sr.from_torch(lambda task: WindowMLP(task, 64))
+    own, built_in = (fitted(factory, roughest=roughest) for factory in (mine, sr.estimator("mlp")))
     np.testing.assert_array_equal(own.predict(X), built_in.predict(X))
     copy = pickle.loads(pickle.dumps(built_in))
     np.testing.assert_array_equal(copy.predict(X), built_in.predict(X))
