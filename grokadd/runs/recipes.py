@@ -74,7 +74,7 @@ STUDY = PAPER_SHORT | {
 }
 
 # Tuned likewise.
-FAST = STUDY | {
+FAST: Recipe = STUDY | {
     "architecture": "prenorm",
     "position_spread": 0.15,
     "batch": 352,
