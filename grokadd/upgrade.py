@@ -30,7 +30,10 @@ _RENAMED_RATES = ("embedding_rate", "adamw_embedding_rate")
 
 def recipe(stored: Any, optimizer: str | None = None) -> Any:
     """A recipe's values, in a folder whose runs have this `optimizer`."""
-    if not isinstance(stored, dict) or "embedding_rate" not in stored:
+    if not isinstance(stored, dict):
+        return stored
+    stored = {"precision": "float32" if stored.get("precise_loss") else "auto"} | stored
+    if "embedding_rate" not in stored:
         return stored
     values = _UNSTATED | stored | {"muon_embedding_rate": stored["embedding_rate"]}
     if values.pop("full_batch", False):
@@ -69,6 +72,11 @@ def result_stamp(result: dict[str, Any]) -> Any:
     """A result without a stamp still names its recipe and, if it finished, its steps."""
     known = ("recipe", "steps") if result["status"] == "finished" else ("recipe",)
     return stamp(result.get("produced_by", {name: result[name] for name in known}))
+
+
+def result(stored: dict[str, Any], precision: str) -> dict[str, Any]:
+    """Of a run whose settings have this `precision`. A CPU had no other than float32."""
+    return {"precision": "float32" if stored["device"] == "cpu" else precision} | stored
 
 
 def helix(stored: dict[str, Any] | None, embeddings: ArrayLike) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The ways to run a model: compiled kernels on a CPU, and plain torch on any device."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
@@ -39,10 +40,35 @@ class Engine(Protocol):
         """Do independent pieces of work, in parallel if that helps."""
 
 
-def uses_bfloat16(model: Model) -> bool:
-    """Whether training multiplies in bfloat16. Weights, the optimiser and scoring never do."""
-    may_round = model.device.type == "cuda" and not model.precise_loss
-    return may_round and torch.cuda.is_bf16_supported(including_emulation=False)
+def precision_of(model: Model) -> str:
+    """Of the products in training, on the model's device. All else is in float32."""
+    if model.training_precision != "auto":
+        return model.training_precision
+    gains = model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if gains else "float32"
+
+
+def products_in(precision: str, device: torch.device) -> torch.autocast:
+    # A CUDA graph cannot be captured with the cache of rounded weights.
+    mixed = precision == "bfloat16"
+    return torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
+
+
+@contextmanager
+def pinned_kernels(device: torch.device) -> Iterator[None]:
+    """Keep a GPU from rounding float32 to TF32, and from choosing among attention kernels.
+
+    The memory-efficient kernel is the only fused one that takes both of our precisions. Shapes that
+    it cannot take get the plain formula.
+    """
+    with ExitStack() as held:
+        if device.type == "cuda":
+            cudnn: Any = torch.backends.cudnn
+            for library in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                held.callback(setattr, library, "fp32_precision", library.fp32_precision)
+                library.fp32_precision = "ieee"
+            held.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+        yield
 
 
 class TorchEngine:
@@ -51,7 +77,7 @@ class TorchEngine:
     def __init__(self, model: Model) -> None:
         self.model, self.device = model, model.device
         self._on_gpu = self.device.type == "cuda"
-        self._mixed = uses_bfloat16(model)
+        self._precision = precision_of(model)
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Tensor]:
         """Inputs and targets, (2, batch, length − 1) for each step, sent over in one transfer."""
@@ -68,7 +94,7 @@ class TorchEngine:
         callers_state = generator.get_state()
         generator.manual_seed(seed)
         try:
-            with torch.autocast("cuda", torch.bfloat16, enabled=self._mixed):
+            with products_in(self._precision, self.device):
                 return self.model.train()(inputs)
         finally:
             generator.set_state(callers_state)
@@ -76,7 +102,7 @@ class TorchEngine:
     def summed_loss(self, batch: Tensor, seed: int, offset: int = 0) -> Tensor:
         inputs, targets = batch
         logits = self._training_pass(inputs, seed + offset).flatten(0, 1)
-        if self.model.precise_loss or self._mixed:
+        if self.model.precise_loss or self._precision == "bfloat16":
             logits = logits.double() if self.model.precise_loss else logits.float()
         return functional.cross_entropy(
             logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum"
@@ -106,7 +132,8 @@ class TorchEngine:
 @contextmanager
 def open_engine(model: Model, threads: int) -> Iterator[Engine]:
     """The fastest engine for this model, on the device that it is on."""
-    if isinstance(model, Transformer) and model.is_stock and model.device.type == "cpu":
+    compiled = model.device.type == "cpu" and precision_of(model) == "float32"
+    if isinstance(model, Transformer) and model.is_stock and compiled:
         from grokadd.models.fused.engine import FusedEngine, can_fuse  # numba is slow to load
         from grokadd.models.one_query import OneQueryEngine
 

@@ -32,11 +32,13 @@ class Model(nn.Module):
     A subclass writes `forward`, and keeps its table of token vectors as `embedding`.
 
     Attributes:
-        precise_loss: Whether training avoids bfloat16, and takes its softmax in float64.
+        training_precision: Of the matrix products: "float32", "bfloat16" or "auto".
+        precise_loss: Whether training takes its softmax in float64.
         users_own: Whether a user's factory made it. If so, nothing stands in for its `forward`.
     """
 
     embedding: nn.Embedding
+    training_precision: str = "auto"
     precise_loss: bool = False
     users_own: bool = False
 

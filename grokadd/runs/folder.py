@@ -61,6 +61,7 @@ class RunResult(TypedDict):
     versions: dict[str, str]
     platform: str
     device: str
+    precision: str  # "float32" or "bfloat16"; both, joined by "+", if it changed on resuming
     ranks: int
     threads: int
     wall_seconds: float
@@ -84,6 +85,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)  # block sums since the last evaluation
     history: list[Evaluation] = field(default_factory=list)
     produced_by: dict[str, Any] | None = None  # a stamp of the settings
+    precisions: list[str] = field(default_factory=list)  # in which steps were taken
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ def read_result(folder: Path, plan: RunPlan) -> RunResult:
     if missing := [key for key in _RESULT_KEYS if key not in content]:
         raise DamagedFile(f"{folder / RESULT} lacks {missing[0]!r}; delete it, and run again")
     check_stamp(folder, upgrade.result_stamp(content), plan.stamp())
-    return cast(RunResult, content)
+    return cast(RunResult, upgrade.result(content, plan.training.precision))
 
 
 def read_checkpoint(folder: Path, plan: RunPlan) -> Checkpoint | None:

@@ -32,6 +32,7 @@ PAPER: Recipe = WITHOUT_CELLS | {
     "embedding_scale": "none",
     "dropout": 0.1,
     "answer_only": False,
+    "precision": "float32",
     "precise_loss": False,
     "batch": 2048,
     "late_share": 0.0,
@@ -57,6 +58,7 @@ PAPER_SHORT = PAPER | {"batch": 256, "lr": 0.002, "steps": 20_000, "early_stop":
 
 # Tuned on validation accuracy, with seeds from 100 up, on all cells at once at (64, 4).
 STUDY = PAPER_SHORT | {
+    "precision": "auto",
     "embedding_scale": "none",
     "dropout": 0.0,
     "answer_only": True,

@@ -164,6 +164,7 @@ def new_model(plan: RunPlan) -> Model:
         for weight in (each for each in model.parameters() if each.ndim > 1):
             weight.detach().mul_(plan.training.init_scale)
     model.precise_loss = plan.training.precise_loss
+    model.training_precision = plan.training.precision
     return model
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from grokadd.geometry.fit import helix_r2
 from grokadd.grokking.progress import FourierMeasures, cross_entropy, fourier_measures
-from grokadd.models.engines import Engine, TorchEngine
+from grokadd.models.engines import Engine, TorchEngine, precision_of
 from grokadd.models.model import Model
 from grokadd.models.scoring import mark, mark_sequences, mean_loss
 from grokadd.models.transformer import Transformer
@@ -197,6 +197,7 @@ class Trainer:
 
     def record_loss(self, loss: float) -> None:
         self.progress.losses.append(loss)
+        self.progress.precisions = sorted({*self.progress.precisions, precision_of(self.model)})
         weights = torch.stack([parameter.detach().sum() for parameter in self.model.parameters()])
         if not math.isfinite(loss + abs(weights.sum().item())):
             self.progress.ending = "diverged"

@@ -22,7 +22,7 @@ from typing import Any, cast
 import torch
 
 from grokadd.geometry.fit import task_helix
-from grokadd.models.engines import Engine, TorchEngine, open_engine
+from grokadd.models.engines import Engine, TorchEngine, open_engine, pinned_kernels, precision_of
 from grokadd.models.scoring import score
 from grokadd.runs.folder import (
     EMBEDDINGS,
@@ -159,7 +159,8 @@ def stacks_of(runs: Runs, cards: int = 1) -> list[Runs]:
     groups: dict[object, list[Path]] = defaultdict(list)
     for folder, plan in runs.items():
         training, alone = plan.training, bool(plan.user.records) or not plan.model.is_stackable
-        shared = plan.model, replace(plan.optimizer, lr=1.0), training.batch, training.precise_loss
+        arithmetic = training.precision, training.precise_loss
+        shared = plan.model, replace(plan.optimizer, lr=1.0), training.batch, arithmetic
         groups[folder if alone else shared].append(folder)
     stacks = []
     for folders in groups.values():
@@ -193,6 +194,7 @@ def _train_together(runs: Runs, device: str, options: Options) -> bool:
     threads = options.threads or thread_budget()
     with ExitStack() as held:
         ranks = held.enter_context(join_ranks(resolve_device(device)))
+        held.enter_context(pinned_kernels(ranks.device))
         members = []
         for folder, plan in runs.items():
             opened = ranks.from_leader(partial(_open, folder, plan, ranks, options, held))
@@ -368,6 +370,7 @@ def _write_results(member: _Member, threads: int, figures: bool) -> None:
         "start": plan.start,
         **environment(),
         "device": ranks.device.type,
+        "precision": "+".join(progress.precisions) or precision_of(trainer.model),
         "ranks": ranks.count,
         "threads": threads,
         "wall_seconds": member.clock.seconds,

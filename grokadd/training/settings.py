@@ -19,6 +19,7 @@ MAX_EVALUATIONS = 10_000  # and as many kept steps
 DEFAULT_LR = {"adamw": 1e-3, "muon": 0.02}  # torch's for AdamW, and its authors' for Muon
 OWN_OPTIMIZER = "own"  # what the settings call a user's
 CURRICULA = ("none", "frozen", "free")
+PRECISIONS = ("float32", "bfloat16", "auto")
 PATTERNS = ("helix", "scrambled", "lookup", "line", "circle")
 
 
@@ -106,6 +107,9 @@ class TrainingSettings:
     most 200 apart for the modular one."""
     keep_every: int | None = None
     """Keep the weights every so many steps, from step 0, for load_run(step=) and explain."""
+    precision: str
+    """Of the matrix products in training: float32, bfloat16, or auto for bfloat16 on a GPU that has
+    it and float32 elsewhere. By default float32 for the paper and modular recipes, else auto."""
     answer_only: bool  # the loss covers the answer, or else every token
     precise_loss: bool  # in float32 a late loss rounds to zero, which stalls grokking
     early_stop: bool
@@ -118,6 +122,7 @@ class TrainingSettings:
     def __post_init__(self) -> None:
         check_seed("seed", self.seed)
         check_choice("curriculum", self.curriculum, CURRICULA)
+        check_choice("precision", self.precision, PRECISIONS)
         check_real("phase_share", self.phase_share, 0, 1, strict=True)
         check_real("init_scale", self.init_scale, 0, 1e6, strict=True)
         check_real("label_noise", self.label_noise, 0, 1)

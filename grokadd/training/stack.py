@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from grokadd.models.engines import UNSCORED, uses_bfloat16
+from grokadd.models.engines import UNSCORED, precision_of, products_in
 from grokadd.models.model import Model
 from grokadd.models.stacked import StackedTransformer
 from grokadd.models.transformer import Transformer
@@ -129,7 +129,7 @@ class Stack:
         count, device, (batch, length) = len(models), models[0].device, shape
         self.network = StackedTransformer(models[0].config, batch, length, device)
         self.optimizer = FlatOptimizer(models, optimizers)
-        self._bfloat16, self._precise = uses_bfloat16(models[0]), models[0].precise_loss
+        self._precision, self._precise = precision_of(models[0]), models[0].precise_loss
         # A replayed step finds its inputs, and leaves its losses, where the captured one did.
         self._tokens = torch.zeros(count, 2, batch, length, dtype=torch.int32, device=device)
         self._seeds = torch.zeros(count, dtype=torch.int32, device=device)
@@ -147,7 +147,7 @@ class Stack:
         """One update of every model, from the inputs in place."""
         weights = self.optimizer.weights.detach().requires_grad_()
         inputs, targets = self._tokens.long().unbind(1)
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):
+        with products_in(self._precision, weights.device):
             logits = self.network.logits(self.optimizer.layout.views(weights), inputs, self._seeds)
         logits = logits.flatten(0, 1).to(torch.float64 if self._precise else torch.float32)
         losses = functional.cross_entropy(
