@@ -43,6 +43,7 @@ class Stage(NamedTuple):
 
 def stages(device: str, scratch: str) -> list[Stage]:
     tests = ["-m", "pytest", "-q", "--tb=line", "-m", "gpu", "--continue-on-collection-errors"]
+    tests += ["--no-stand-in"] if device == "cuda" else []
     benchmark = ["-m", "benchmarks", "--device", device, "--rounds", "1", "--only"]
     return [
         Stage("The machine", 30, ["-c", _MACHINE, device]),

@@ -19,9 +19,21 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+def pytest_addoption(parser):
+    parser.addoption("--no-stand-in", action="store_true", help="GPU tests need a real card")
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """Without a GPU, the tests that are marked for one get a stand-in."""
+    wanted = request.node.get_closest_marker("gpu") and not request.config.getoption("no_stand_in")
+    if wanted and not torch.cuda.is_available():
+        from stand_in import stand_in_card
+
+        with stand_in_card():
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
