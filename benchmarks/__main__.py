@@ -34,6 +34,7 @@ GROUPS = {
     "muon-step": (COLUMNS, steps.with_muon),
     "modular": (COLUMNS, modular.step),
     "grokking": (modular.GROKKING_COLUMNS, modular.time_to_grok),
+    "launches": (stacks.HOST_COLUMNS, stacks.host_work),
     "graphs": (COLUMNS, stacks.graphs),
     "stack": (COLUMNS, stacks.many_seeds),
     "accuracy": (COLUMNS, addition.time_to_accuracy),
@@ -45,7 +46,7 @@ GROUPS = {
 }
 _GPU_ONLY = {"graphs", "stack"}
 # On a GPU the others would not use it, or would time one torch path against itself.
-_ON_GPU = _GPU_ONLY | {"step", "accuracy", "scoring", "shares", "growth"}
+_ON_GPU = _GPU_ONLY | {"launches", "step", "accuracy", "scoring", "shares", "growth"}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / ".gpu-bundle"  # `make gpu-bundle` fills it
 REPORT = "gpu-check.md"
 _KEPT_CHARACTERS = 6000  # of the end of each stage's output
+_BENCHMARK_SECONDS = {"graphs": 40, "stack": 50, "launches": 25, "step": 40, "scoring": 50}
 
 _MACHINE = """
 import importlib, sys, torch
@@ -51,7 +52,7 @@ def stages(device: str, scratch: str) -> list[Stage]:
         Stage("The default run", 90, ["-c", _DEFAULT_RUN, device, scratch]),
         *(
             Stage(f"The benchmark `{group}`", seconds, [*benchmark, group])
-            for group, seconds in {"graphs": 30, "stack": 50, "step": 50, "scoring": 60}.items()
+            for group, seconds in _BENCHMARK_SECONDS.items()
         ),
     ]
 

@@ -84,6 +84,7 @@ def main(flags: Flags) -> None:
     from grokadd.runs.report import summary
     from grokadd.runs.run import read_run
     from grokadd.runs.training import Options, train_runs
+    from grokadd.training.stack import CaptureFailed
 
     options = Options(flags.threads, not flags.no_graphs, flags.tensorboard, progress=True)
     try:
@@ -99,6 +100,8 @@ def main(flags: Flags) -> None:
         raise SystemExit(
             "error: the GPU ran out of memory; free it or use --device cpu, and the run resumes"
         ) from None
+    except CaptureFailed as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 if __name__ == "__main__":

@@ -30,13 +30,17 @@ def tensors_in(values):
             yield from tensors_in(value)
 
 
-def on_card(tensor):
+def _memory(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "on_card", False)
+        return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
+def on_card(tensor):
+    return getattr(_memory(tensor), "on_card", False)
 
 
 def _mark(tensor):
-    tensor.untyped_storage().on_card = True
+    _memory(tensor).on_card = True
 
 
 class _Generator(torch.Generator):
@@ -77,7 +81,9 @@ class Card(TorchFunctionMode):
         if kwargs.get("device") is not None:
             there, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", HOST
             if name in ("tensor", "as_tensor"):
-                return self._move("cuda" if there else "cpu", function(*args, **kwargs))
+                learned = kwargs.pop("requires_grad", False)
+                made = self._move("cuda" if there else "cpu", function(*args, **kwargs))
+                return made.requires_grad_() if learned else made
         elif there:
             self._check(name, given)
         generator = kwargs.get("generator")

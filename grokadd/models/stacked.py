@@ -1,11 +1,14 @@
 """Several transformers of one shape as one computation, for a GPU.
 
 The mathematics is that of `transformer.py`. Every weight has a leading dimension of models, so a
-linear layer is one batched product. Dropout is the fused engine's hash of a seed, which is a
-tensor here: no generator is reseeded, and a model's masks do not depend on its neighbours.
+linear layer is one batched product. Dropout's masks are an input: all of a model's are drawn before
+the step, in one operation, from that model's seed. So they do not depend on its neighbours, and a
+CUDA graph holds no generator.
 """
 
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,88 +16,98 @@ from torch.nn import functional
 from grokadd.models.config import ModelConfig
 from grokadd.models.positions import sinusoidal_positions
 
-_SIGN_BIT = -(2**31)
 
+class _Masked(torch.autograd.Function):
+    """x · kept · scale in one kernel each way: that which torch has for dropout's gradient."""
 
-def _fold(key: Tensor, bits: int) -> Tensor:
-    return key ^ ((key >> bits) & (2 ** (32 - bits) - 1))  # the mask undoes the shift's sign
+    @staticmethod
+    def forward(context: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
+        context.mask = kept, scale
+        return torch.ops.aten.native_dropout_backward(x, kept, scale)
 
-
-def _mix(key: Tensor) -> Tensor:
-    """The fused engine's hash. It is in int32, since torch has no arithmetic on uint32."""
-    key = _fold(key, 16) * 0x7FEB352D
-    key = _fold(key, 15) * (0x846CA68B - 2**32)
-    return _fold(key, 16)
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.ops.aten.native_dropout_backward(gradient, *context.mask), None, None
 
 
 class StackedTransformer:
-    """Holds no weights, and takes batches of one shape only."""
+    """Holds no weights, and takes tokens of one `shape` only: (models, batch, length)."""
 
-    def __init__(self, config: ModelConfig, batch: int, length: int, device: torch.device) -> None:
-        self.config, self.batch, self.length = config, batch, length
-        self._sinusoids = sinusoidal_positions(length, config.width).to(device)
-        sequence = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
-        position = torch.arange(length, dtype=torch.int32, device=device)
-        self._run_keys = _mix(position // 32).repeat(batch)
-        self._row_keys = _mix(sequence * 32 + position % 32).flatten()
-        self._later = position[:, None] < position
+    def __init__(
+        self, config: ModelConfig, shape: tuple[int, int, int], device: torch.device
+    ) -> None:
+        self.config, (models, self.batch, self.length) = config, shape
+        self._sinusoids = sinusoidal_positions(self.length, config.width).to(device)
+        self._tables = config.vocabulary * torch.arange(models, device=device)[:, None, None]
+        self._causal = torch.full((self.length, self.length), -torch.inf, device=device).triu(1)
+        sites = [config.heads * self.length, config.width, config.ffn_width, config.width]
+        sizes = [self.batch * self.length * size for size in sites if config.dropout]
+        kept = torch.ones(models, sum(sizes) * config.layers, dtype=torch.bool, device=device)
+        # For each site, in the order of a pass; and the same memory for each model.
+        self.masks = kept.split(sizes * config.layers, dim=1) if sizes else ()
+        self._kept, self._generator = kept.unbind(), torch.Generator(device)
 
-    def logits(self, weights: dict[str, Tensor], tokens: Tensor, seeds: Tensor) -> Tensor:
+    def draw_masks(self, seeds: Sequence[int]) -> None:
+        """For the passes that follow, from a seed for each model."""
+        if self.masks:
+            for kept, seed in zip(self._kept, seeds, strict=True):
+                self._generator.manual_seed(seed)
+                kept.bernoulli_(1 - self.config.dropout, generator=self._generator)
+
+    def logits(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
         """Training logits, (models, batch · length, vocabulary).
 
-        Arguments:
-            weights: By a `Transformer`'s names, each with a leading dimension of models.
-            tokens: (models, batch, length).
-            seeds: Each model's dropout seed, in int32.
+        `weights` have a `Transformer`'s names, and a leading dimension of models. For a single
+        model, torch has kernels that take a bias or a gain in the same launch.
         """
-        config, mixed_seeds = self.config, _mix(seeds)[:, None]
+        config, masks, alone = self.config, iter(self.masks), len(tokens) == 1
 
         def linear(x: Tensor, name: str) -> Tensor:
-            return torch.baddbmm(weights[name + ".bias"][:, None], x, weights[name + ".weight"].mT)
+            matrix, bias = weights[name + ".weight"], weights[name + ".bias"]
+            if alone:
+                return functional.linear(x, matrix.squeeze(0), bias.squeeze(0))
+            return torch.baddbmm(bias[:, None], x, matrix.mT)
 
         def norm(x: Tensor, name: str) -> Tensor:
-            gain, shift = weights[name + ".weight"][:, None], weights[name + ".bias"][:, None]
-            return torch.addcmul(shift, functional.layer_norm(x, (config.width,)), gain)
-
-        def drop(x: Tensor, site: int) -> Tensor:
-            return self._drop(x, mixed_seeds + site) if config.dropout else x
+            gain, shift = weights[name + ".weight"], weights[name + ".bias"]
+            if alone:
+                return functional.layer_norm(x, (config.width,), gain.squeeze(0), shift.squeeze(0))
+            normal = functional.layer_norm(x, (config.width,))
+            return torch.addcmul(shift[:, None], normal, gain[:, None])
 
         x = self._embed(weights, tokens)
         for index in range(config.layers):
-            layer, site = f"layers.{index}.", 4 * index
+            layer = f"layers.{index}."
             qkv = linear(norm(x, layer + "norm1") if config.prenorm else x, layer + "qkv")
-            x = x + drop(linear(self._attend(qkv, mixed_seeds + site + 1), layer + "out"), site + 2)
+            x = x + self._drop(linear(self._attend(qkv, masks), layer + "out"), masks)
             x = x if config.prenorm else norm(x, layer + "norm1")
             hidden = linear(norm(x, layer + "norm2") if config.prenorm else x, layer + "up")
-            x = x + drop(linear(drop(functional.gelu(hidden), site + 3), layer + "down"), site + 4)
+            hidden = self._drop(functional.gelu(hidden), masks)
+            x = x + self._drop(linear(hidden, layer + "down"), masks)
             x = x if config.prenorm else norm(x, layer + "norm2")
         return linear(norm(x, "norm") if config.prenorm else x, "head")
 
     def _embed(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
         tables = weights["embedding.weight"] * self.config.embedding_factor
-        starts = torch.arange(len(tables), device=tokens.device) * self.config.vocabulary
-        x = functional.embedding(tokens + starts[:, None, None], tables.flatten(0, 1))
+        x = functional.embedding(tokens + self._tables, tables.flatten(0, 1))
         learned = self.config.prenorm
         positions = weights["positions"][:, None, : self.length] if learned else self._sinusoids
         return (x + positions).flatten(1, 2)
 
-    def _drop(self, x: Tensor, site_seeds: Tensor) -> Tensor:
-        """`x` is (models, batch · length, columns)."""
-        keys = _mix((_mix(site_seeds) + self._run_keys) ^ self._row_keys)
-        columns = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
-        threshold = int(np.float32(self.config.dropout) * 2**32) + _SIGN_BIT
-        kept = (_mix(keys[..., None] + columns) ^ _SIGN_BIT) >= threshold  # compared as unsigned
-        return x * kept / (1 - self.config.dropout)
+    def _drop(self, x: Tensor, masks: Iterator[Tensor]) -> Tensor:
+        if not self.masks:
+            return x
+        kept = next(masks)
+        return _Masked.apply(x.view_as(kept), kept, 1 / (1 - self.config.dropout)).view_as(x)
 
-    def _attend(self, qkv: Tensor, site_seeds: Tensor) -> Tensor:
+    def _attend(self, qkv: Tensor, masks: Iterator[Tensor]) -> Tensor:
         models, heads, length = len(qkv), self.config.heads, self.length
-        q, k, v = qkv.view(models * self.batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
-        if self.config.dropout:
-            scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(self._later, -torch.inf)
-            # The hash numbers a query's weights by key, and then by head.
-            pattern = scores.softmax(dim=-1).permute(0, 2, 3, 1).reshape(models, -1, length * heads)
-            pattern = self._drop(pattern, site_seeds).view(-1, length, length, heads)
-            mixed = pattern.permute(0, 3, 1, 2) @ v
+        parts = qkv.view(models * self.batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        if self.masks:  # a fused kernel would draw masks of its own
+            q, k, v = parts.flatten(1, 2)
+            scores = torch.baddbmm(self._causal, q, k.mT, alpha=q.shape[-1] ** -0.5)
+            mixed = (self._drop(scores.softmax(dim=-1), masks) @ v).unflatten(0, (-1, heads))
         else:
+            q, k, v = parts
             mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return mixed.transpose(1, 2).reshape(models, -1, self.config.width)

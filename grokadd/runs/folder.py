@@ -6,6 +6,7 @@ Tensors are in safetensors files, with a format number and a checksum. Nothing i
 import hashlib
 import json
 import logging
+import os
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
@@ -70,6 +71,7 @@ class RunResult(TypedDict):
 _log = logging.getLogger(__name__)
 _CHECKPOINTS = "checkpoints"
 _LAST = 2
+_EVALUATIONS, _PAGE = "evaluations", 10  # a folder, and the evaluations in each of its files
 _AS_PAIRS = ".(real, imaginary)"  # safetensors has no type for complex128
 
 Tensors = dict[str, Tensor]
@@ -138,18 +140,62 @@ def has_checkpoint(folder: Path) -> bool:
     return bool(_checkpoint_paths(folder))
 
 
+def _page_paths(folder: Path, page: int) -> list[Path]:
+    """Two copies, as there are two checkpoints, so that no one damaged file loses a run."""
+    return [folder / _EVALUATIONS / f"{page:04d}{copy}.safetensors" for copy in "ab"]
+
+
+def _save_pages(folder: Path, history: list[Evaluation], embeddings: Tensors) -> int:
+    """Write each full page of evaluations that is not there yet. Returns the number of pages."""
+    for page in range(pages := len(history) // _PAGE):
+        rows = history[page * _PAGE : (page + 1) * _PAGE]
+        # A run that fell back on an earlier checkpoint fills its last page for a second time.
+        just_filled = rows[-1] is history[-1]
+        for path in _page_paths(folder, page):
+            if just_filled or not path.exists():
+                path.parent.mkdir(exist_ok=True)
+                steps = (str(row["step"]) for row in rows)
+                save_tensors(path, {step: embeddings[step] for step in steps}, json.dumps(rows))
+    return pages
+
+
+def _load_page(folder: Path, page: int) -> tuple[Tensors, str]:
+    first, second = _page_paths(folder, page)
+    try:
+        return load_tensors(first)
+    except DamagedFile:
+        return load_tensors(second)
+
+
 def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    tensors = {
-        f"{part}:{name}": tensor
-        for part in ("weights", "optimizer", "embeddings")
-        for name, tensor in getattr(checkpoint, part).items()
-    }
+    """It holds the latest evaluations only, and counts the pages that hold the earlier ones."""
+    history = checkpoint.progress.history
+    pages = _save_pages(folder, history, checkpoint.embeddings)
+    rows = history[pages * _PAGE :]
+    latest = {str(row["step"]): checkpoint.embeddings[str(row["step"])] for row in rows}
+    parts = {"weights": checkpoint.weights, "optimizer": checkpoint.optimizer, "embeddings": latest}
+    tensors = {f"{part}:{name}": value for part in parts for name, value in parts[part].items()}
+    notes = vars(checkpoint.progress) | {"history": rows, "pages": pages}
     path = folder / _CHECKPOINTS / f"step-{checkpoint.progress.step:09d}.safetensors"
     path.parent.mkdir(exist_ok=True)
-    save_tensors(path, tensors, json.dumps(vars(checkpoint.progress)))
+    save_tensors(path, tensors, json.dumps(notes))
     # A later file can only be a damaged one, and must not count among those kept.
     for old in [other for other in _checkpoint_paths(folder) if other <= path][_LAST:]:
         old.unlink()
+
+
+def _load_checkpoint(folder: Path, path: Path) -> Checkpoint:
+    tensors, notes = load_tensors(path)
+    progress, earlier = json.loads(notes), []
+    parts: dict[str, Tensors] = {"weights": {}, "optimizer": {}, "embeddings": {}}
+    for page in range(progress.pop("pages", 0)):
+        embeddings, rows = _load_page(folder, page)
+        parts["embeddings"] |= embeddings
+        earlier += json.loads(rows)
+    for key, tensor in tensors.items():
+        part, _, name = key.partition(":")
+        parts[part][name] = tensor
+    return Checkpoint(Progress(**progress | {"history": earlier + progress["history"]}), **parts)
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
@@ -157,16 +203,10 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
     paths = _checkpoint_paths(folder)
     for path in paths:
         try:
-            tensors, notes = load_tensors(path)
+            return _load_checkpoint(folder, path)
         except DamagedFile:
             fallback = "no earlier one is left" if path == paths[-1] else "using the one before"
             _log.warning("checkpoint %s is damaged; %s", path, fallback)
-            continue
-        parts: dict[str, Tensors] = {"weights": {}, "optimizer": {}, "embeddings": {}}
-        for key, tensor in tensors.items():
-            part, _, name = key.partition(":")
-            parts[part][name] = tensor
-        return Checkpoint(Progress(**json.loads(notes)), **parts)
     return None
 
 
@@ -179,9 +219,23 @@ PATCHING = "patching.json"
 _RESULT_KEYS = ("recipe", "status", "steps", "test", "helix", "device", "wall_seconds")
 
 
+def _lines(history: list[Evaluation]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in history).encode()
+
+
 def write_history(folder: Path, history: list[Evaluation]) -> None:
-    lines = (json.dumps(row, allow_nan=False) + "\n" for row in history)
-    write_atomic(folder / METRICS, "".join(lines))
+    write_atomic(folder / METRICS, _lines(history))
+
+
+def extend_history(folder: Path, history: list[Evaluation]) -> None:
+    """Append the last row if the file ends with the one before it, and else write them all."""
+    if (before := _lines(history[-2:-1])) and (folder / METRICS).exists():
+        with (folder / METRICS).open("rb+") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - len(before)))
+            if file.read() == before:
+                file.write(_lines(history[-1:]))
+                return
+    write_history(folder, history)
 
 
 def read_history(folder: Path, embeddings: Tensors) -> list[Evaluation]:

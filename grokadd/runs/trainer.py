@@ -31,11 +31,21 @@ from grokadd.training.optimizer import Optimizer
 from grokadd.training.own_parts import OwnOptimizer, measure, schedule_factor
 from grokadd.training.ranks import Ranks
 from grokadd.training.sampling import make_sampler
-from grokadd.training.stack import Capture, Stack, can_stack, capture_cuda_graph, input_shape
+from grokadd.training.stack import (
+    Block,
+    Capture,
+    Stack,
+    can_stack,
+    capture_cuda_graph,
+    input_shape,
+    table_of,
+)
 from grokadd.training.steps import AutogradStepper, Step, Stepper
 from smoothrate._runkit.seeds import derive_seed, seeded
 
 BLOCK = 10  # steps between two looks at the loss and at signals
+# A look makes a GPU wait for the host, so a stack takes more steps, up to so many products.
+LONGEST_BLOCK, _BLOCK_PRODUCTS = 100, 2**39
 PROBES = 200  # problems of each cell and split, at an evaluation
 _LONG_PROBES = 50  # and of each length beyond training
 STOP_EPOCHS, STOP_GAIN = 50, 1e-5
@@ -103,17 +113,18 @@ class Trainer:
         )
         self._origin = self.training.phase_change if phase == 2 else 0
         seed = derive_seed(self.training.seed, "batches", phase)
-        self.sampler = make_sampler(
-            self.task, replace(plan.data, cells=cells), self.training, seed, self._origin
-        )
+        self._data = replace(plan.data, cells=cells)
+        self.sampler = make_sampler(self.task, self._data, self.training, seed, self._origin)
         if self.training.freeze_embedding or (phase == 2 and self.training.curriculum == "frozen"):
             self.model.embedding.requires_grad_(False)
         self.stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
 
-    def _block_end(self) -> int:
-        step, plan = self.progress.step, self.plan
-        marks = [(step // size + 1) * size for size in (BLOCK, self.training.eval_every)]
-        return min(mark for mark in (*marks, self.training.phase_change, plan.steps) if mark > step)
+    def steps_ahead(self, limit: int) -> range:
+        """The next steps, up to an evaluation."""
+        self._enter_phase()
+        step, every = self.progress.step, self.training.eval_every
+        marks = ((step // every + 1) * every, self.training.phase_change, self.plan.steps)
+        return range(step, min(mark for mark in marks if mark > step))[:limit]
 
     @cached_property
     def _answer_pool(self) -> Answers:
@@ -128,15 +139,20 @@ class Trainer:
         answers = noisy_answers(self.task, problems, self._answer_pool, share, seed)
         return self.task.encode_with(problems, answers)
 
+    def _scores_end(self, steps: range) -> Marks | None:
+        """For each problem of these steps, whether its end token is scored; None if all are."""
+        if (every := self.training.end_every) == 1 or self.task.end_token is None:
+            return None
+        return np.add.outer(steps, np.arange(self.training.batch)) % every == 0
+
+    def _scored(self, problems: Problems) -> Sequences:
+        return self.labelled(problems).scoring(self.training.answer_only)
+
     def _prepare(self, steps: range) -> list[Sequences]:
         problems = np.concatenate([self.sampler.batch(step - self._origin) for step in steps])
-        block, size = (
-            self.labelled(problems).scoring(self.training.answer_only),
-            self.training.batch,
-        )
-        if (every := self.training.end_every) > 1 and self.task.end_token is not None:
-            turns = np.add.outer(steps, np.arange(size)).ravel()
-            block = block.scoring_last(turns % every == 0)
+        block, size = self._scored(problems), self.training.batch
+        if (turns := self._scores_end(steps)) is not None:
+            block = block.scoring_last(turns.ravel())
         return [block[start : start + size] for start in range(0, len(block), size)]
 
     def _batches(self, steps: range) -> list[Sequences]:
@@ -152,8 +168,7 @@ class Trainer:
 
     def next_steps(self, limit: int = BLOCK) -> list[Step]:
         """The next few steps. Whoever takes them adds their number to `progress.step`."""
-        self._enter_phase()
-        steps = range(self.progress.step, self._block_end())[:limit]
+        steps = self.steps_ahead(min(limit, BLOCK - self.progress.step % BLOCK))
         return [
             Step(
                 batch=batch,
@@ -164,20 +179,45 @@ class Trainer:
             for step, batch in zip(steps, self._batches(steps), strict=True)
         ]
 
+    def next_block(self, count: int, length: int, tables: dict[object, Tensor]) -> Block:
+        """`next_steps` for a stack. Runs that spell the same problems alike share a table."""
+        steps, training = self.steps_ahead(count), self.training
+        problems, rows = self.sampler.draw(
+            range(steps.start - self._origin, steps.stop - self._origin)
+        )
+        turns, noise = self._scores_end(steps), training.label_noise
+        key = self._data, training.answer_only, turns is None, noise and (noise, training.seed)
+        if self.task.drawn or key not in tables:
+            table = table_of(self._scored, problems, length, also_without_end=turns is not None)
+            tables[key] = table.to(self.model.device)
+        return Block(
+            table=tables[key],
+            rows=rows if turns is None else rows + len(problems) * ~turns,
+            seeds=[derive_seed(training.seed, "dropout", step) for step in steps],
+            rates=[self._lr_at(step) for step in steps],
+        )
+
     @property
     def input_shape(self) -> tuple[int, int]:
         if self.training.label_noise:  # any answer may follow any prompt
             return self.training.batch, self.task.max_length - 1
         return input_shape(self.task, stacked(self.splits["train"]), self.training.batch)
 
+    @property
+    def _has_own_update(self) -> bool:
+        return bool(self.plan.user.loss) or isinstance(self.optimizer, OwnOptimizer)
+
+    @cached_property
+    def lockstep(self) -> "Lockstep | None":
+        """On a GPU a run is a stack of one, if it can be."""
+        if self.ranks.device.type != "cuda" or self._has_own_update or not can_stack(self.model):
+            return None
+        return Lockstep([self], capture_cuda_graph if self.graphs else None)
+
     def _fastest_stepper(self) -> Stepper:
-        engine, alone, loss = self.engine, self.ranks.count == 1, self.plan.user.loss
-        if loss or isinstance(self.optimizer, OwnOptimizer):
-            return AutogradStepper(engine, self.optimizer, self.ranks, loss)
-        if alone and self.ranks.device.type == "cuda" and can_stack(self.model):
-            capture = capture_cuda_graph if self.graphs else None
-            models = [cast(Transformer, self.model)]
-            return Stack(models, [self.optimizer], self.input_shape, capture)
+        engine, alone = self.engine, self.ranks.count == 1
+        if self._has_own_update:
+            return AutogradStepper(engine, self.optimizer, self.ranks, self.plan.user.loss)
         if alone and not isinstance(engine, TorchEngine):
             from grokadd.models.fused.engine import FusedEngine  # numba is slow to load
             from grokadd.training.fused_steps import FusedStepper
@@ -188,6 +228,8 @@ class Trainer:
 
     def train_block(self, limit: int = BLOCK) -> Tensor:
         """Take the next few steps. Returns this rank's part of their summed mean losses."""
+        if self.lockstep:
+            return self.lockstep.train_block([self], limit)[0]
         steps = self.next_steps(limit)
         if self.stepper is None:
             self.stepper = self._fastest_stepper()
@@ -198,8 +240,10 @@ class Trainer:
     def record_loss(self, loss: float) -> None:
         self.progress.losses.append(loss)
         self.progress.precisions = sorted({*self.progress.precisions, precision_of(self.model)})
-        weights = torch.stack([parameter.detach().sum() for parameter in self.model.parameters()])
-        if not math.isfinite(loss + abs(weights.sum().item())):
+        if self.stepper is not None:  # a stack looks at its own weights, without waiting
+            weights = [parameter.detach().sum() for parameter in self.model.parameters()]
+            loss += abs(torch.stack(weights).sum().item())
+        if not math.isfinite(loss):
             self.progress.ending = "diverged"
 
     @property
@@ -327,29 +371,34 @@ class Lockstep:
     """The trainers may be at different steps. A stack is built anew when its members change."""
 
     def __init__(self, trainers: Sequence[Trainer], capture: Capture | None) -> None:
-        examples = {each.plan.data: each for each in trainers}
+        examples = {(each.plan.data, each.training.label_noise): each for each in trainers}
         self._shape, self._capture = max(each.input_shape for each in examples.values()), capture
-        self._stacks: dict[tuple[bool, Members], Stack] = {}
+        self._tables: dict[object, Tensor] = {}
+        self.stacks: dict[tuple[bool, Members], Stack] = {}
+        weights = sum(parameter.numel() for parameter in trainers[0].model.parameters())
+        products = len(trainers) * math.prod(self._shape) * max(weights, 2**17)
+        self._longest = min(max(BLOCK, _BLOCK_PRODUCTS // products), LONGEST_BLOCK)
 
     def _stack(self, members: Members) -> Stack:
         models = [cast(Transformer, member.model) for member in members]
-        return Stack(models, [member.optimizer for member in members], self._shape, self._capture)
+        optimizers = [member.optimizer for member in members]
+        return Stack(models, optimizers, self._shape, members[0].ranks, self._capture)
 
     def train_block(self, trainers: Sequence[Trainer], limit: int = BLOCK) -> Tensor:
         """Take as many steps as all can. Returns each trainer's summed mean losses."""
-        steps = {trainer: trainer.next_steps(limit) for trainer in trainers}
-        count, groups = min(map(len, steps.values())), defaultdict(list)
+        count = min(len(trainer.steps_ahead(min(limit, self._longest))) for trainer in trainers)
+        groups = defaultdict(list)
         for trainer in trainers:  # a curriculum may just have frozen some embeddings
             groups[trainer.model.embedding.weight.requires_grad].append(trainer)
         keys = [(free, tuple(members)) for free, members in groups.items()]
-        self._stacks = {key: stack for key, stack in self._stacks.items() if key in keys}
+        self.stacks = {key: stack for key, stack in self.stacks.items() if key in keys}
         losses: dict[Trainer, Tensor] = {}
         for key in keys:
             members = key[1]
-            if key not in self._stacks:
-                self._stacks[key] = self._stack(members)
-            summed = self._stacks[key].take_each([steps[member][:count] for member in members])
-            losses.update(zip(members, summed, strict=True))
+            if key not in self.stacks:
+                self.stacks[key] = self._stack(members)
+            blocks = [each.next_block(count, self._shape[1], self._tables) for each in members]
+            losses.update(zip(members, self.stacks[key].take(blocks), strict=True))
         for trainer in trainers:
             trainer.progress.step += count
         return torch.stack([losses[trainer] for trainer in trainers])

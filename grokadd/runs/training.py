@@ -31,6 +31,7 @@ from grokadd.runs.folder import (
     Checkpoint,
     Evaluation,
     RunResult,
+    extend_history,
     keep_weights,
     latest_checkpoint,
     restore_damaged,
@@ -44,7 +45,7 @@ from grokadd.runs.report import write_report
 from grokadd.runs.run import Run, read_run
 from grokadd.runs.start import check_start, list_own_task, new_model, open_run
 from grokadd.runs.tensorboard_log import check_tensorboard, tensorboard_log
-from grokadd.runs.trainer import BLOCK, Lockstep, Trainer
+from grokadd.runs.trainer import LONGEST_BLOCK, Lockstep, Trainer
 from grokadd.runs.user_code import Factory, split_request
 from grokadd.tasks.splits import stacked
 from grokadd.tasks.task import Task
@@ -161,7 +162,9 @@ def stacks_of(runs: Runs, cards: int = 1) -> list[Runs]:
         training, alone = plan.training, bool(plan.user.records) or not plan.model.is_stackable
         arithmetic = training.precision, training.precise_loss
         shared = plan.model, replace(plan.optimizer, lr=1.0), training.batch, arithmetic
-        groups[folder if alone else shared].append(folder)
+        # Dropout's masks depend on the length that batches are padded to.
+        padding = (plan.data, training.label_noise) if plan.model.dropout else None
+        groups[folder if alone else (shared, padding)].append(folder)
     stacks = []
     for folders in groups.values():
         fitting = MOST_SEQUENCES // runs[folders[0]].training.batch
@@ -277,8 +280,8 @@ def _advance_alone(trainers: Sequence[Trainer], limit: int) -> torch.Tensor:
 
 
 def _steps_until_kept(trainer: Trainer) -> int:
-    every = trainer.plan.training.keep_every or BLOCK
-    return every - trainer.progress.step % every
+    every = trainer.plan.training.keep_every
+    return every - trainer.progress.step % every if every else LONGEST_BLOCK
 
 
 def _loop(members: list[_Member], advance: Advance, ranks: Ranks, shown: bool) -> None:
@@ -296,7 +299,7 @@ def _loop(members: list[_Member], advance: Advance, ranks: Ranks, shown: bool) -
             overdue = time.monotonic() - saved_at > SAVE_SECONDS
             # Summed over ranks, so that all of them stop, or wait for a save, at the same step.
             wishes = parts.new_tensor([signals.received is not None, overdue])
-            *losses, stopping, saving = ranks.summed(torch.cat([parts, wishes]))
+            *losses, stopping, saving = ranks.add_up(torch.cat([parts, wishes])).tolist()
             for member, loss in zip(active, losses, strict=True):
                 row = _after_block(member, loss, bool(stopping or saving))
                 if row and len(members) == 1:
@@ -337,7 +340,7 @@ def _keep_if_due(member: _Member) -> None:
 
 def _save(member: _Member) -> None:
     save_checkpoint(member.folder, member.trainer.checkpoint())
-    write_history(member.folder, member.trainer.progress.history)
+    extend_history(member.folder, member.trainer.progress.history)
 
 
 def _write_results(member: _Member, threads: int, figures: bool) -> None:

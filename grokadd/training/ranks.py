@@ -41,10 +41,11 @@ class Ranks:
             raise parcel[0]
         return parcel[0]
 
-    def summed(self, values: Tensor) -> list[float]:
+    def add_up(self, values: Tensor) -> Tensor:
+        """Over the ranks, in place."""
         if self.count > 1:
             distributed.all_reduce(values)
-        return values.tolist()
+        return values
 
     def share(self, size: int) -> slice:
         """This rank's part of a global batch."""

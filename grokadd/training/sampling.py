@@ -10,15 +10,25 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grokadd.tasks.settings import TaskSettings
 from grokadd.tasks.splits import Grouped, split_problems, stacked
 from grokadd.tasks.task import Problems, Task, sorting_order
 from grokadd.training.settings import TrainingSettings
 
+Rows = NDArray[np.int64]
+
 
 class Sampler(Protocol):
     def batch(self, step: int) -> Problems: ...
+
+    def draw(self, steps: range) -> tuple[Problems, Rows]:
+        """The same batches, in any order, as (steps, batch) places in a list of problems.
+
+        Unless the task draws its problems, the list is always the whole training set as `stacked`
+        has it, so a GPU needs to be sent only the places.
+        """
 
 
 def _sorted(problems: Problems) -> Problems:
@@ -32,16 +42,23 @@ class ShuffledEpochs:
         self.problems, self.size, self.seed = problems, batch, seed
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
+    def _shuffled(self, epoch: int) -> Rows:
+        if epoch != self._epoch:
+            rng = np.random.default_rng([self.seed, epoch])
+            self._epoch, self._order = epoch, rng.permutation(len(self.problems))
+        return self._order
+
+    def draw(self, steps: range) -> tuple[Problems, Rows]:
+        count, start, stop = len(self.problems), steps.start * self.size, steps.stop * self.size
+        parts = [
+            self._shuffled(epoch)[max(start - epoch * count, 0) : stop - epoch * count]
+            for epoch in range(start // count, -(-stop // count))
+        ]
+        return self.problems, np.concatenate(parts).reshape(len(steps), self.size)
+
     def batch(self, step: int) -> Problems:
-        count = len(self.problems)
-        epochs, places = np.divmod(step * self.size + np.arange(self.size), count)
-        chosen = np.empty(self.size, np.int64)
-        for epoch in range(epochs[0], epochs[-1] + 1):
-            if epoch != self._epoch:
-                self._epoch = epoch
-                self._order = np.random.default_rng([self.seed, epoch]).permutation(count)
-            chosen[epochs == epoch] = self._order[places[epochs == epoch]]
-        return _sorted(self.problems[chosen])
+        problems, (rows,) = self.draw(range(step, step + 1))
+        return _sorted(problems[rows])
 
 
 class WeightedCells:
@@ -53,9 +70,8 @@ class WeightedCells:
     def __init__(
         self, cells: Grouped, weights: dict[str, float], batch: int, sharing: int, seed: int
     ) -> None:
-        problems = stacked(cells)
-        order = sorting_order(problems)
-        self.problems, self.size, self.seed = problems[order], batch, seed
+        self.problems, self.size, self.seed = stacked(cells), batch, seed
+        self._order = order = sorting_order(self.problems)
         self.shape = (-(-batch // sharing), sharing)
         self._sizes = {cell: len(rows) for cell, rows in cells.items()}
         self._cell_of = np.repeat(np.arange(len(cells)), list(self._sizes.values()))[order]
@@ -64,7 +80,7 @@ class WeightedCells:
     def _weigh(self, weights: dict[str, float]) -> None:
         chances = np.array([weights[cell] / size for cell, size in self._sizes.items()])
         mass = np.concatenate([[0], np.cumsum(chances[self._cell_of])])
-        new_operand = 1 + np.flatnonzero(np.diff(self.problems[:, 0]))
+        new_operand = 1 + np.flatnonzero(np.diff(self.problems[self._order, 0]))
         self._inner_edges = mass[1:-1]
         self._operand_edges = mass[np.concatenate([[0], new_operand, [len(self.problems)]])]
 
@@ -73,21 +89,33 @@ class WeightedCells:
         other._weigh(weights)
         return other
 
-    def batch(self, step: int) -> Problems:
+    def _rows(self, step: int) -> Rows:
         rng, edges = np.random.default_rng([self.seed, step]), self._operand_edges
         a = np.searchsorted(edges, edges[-1] * rng.random((self.shape[0], 1)), side="right") - 1
         draws = rng.uniform(edges[a], edges[a + 1], self.shape).ravel()[: self.size]
-        return self.problems[np.sort(np.searchsorted(self._inner_edges, draws, side="right"))]
+        return self._order[np.sort(np.searchsorted(self._inner_edges, draws, side="right"))]
+
+    def draw(self, steps: range) -> tuple[Problems, Rows]:
+        return self.problems, np.stack([self._rows(step) for step in steps])
+
+    def batch(self, step: int) -> Problems:
+        return self.problems[self._rows(step)]
 
 
 @dataclass(frozen=True)
 class Switching:
-    early: Sampler
-    late: Sampler
+    early: WeightedCells
+    late: WeightedCells
     first_late_step: int
 
+    def _at(self, step: int) -> WeightedCells:
+        return self.early if step < self.first_late_step else self.late
+
+    def draw(self, steps: range) -> tuple[Problems, Rows]:
+        return self.early.problems, np.stack([self._at(step)._rows(step) for step in steps])
+
     def batch(self, step: int) -> Problems:
-        return (self.early if step < self.first_late_step else self.late).batch(step)
+        return self._at(step).batch(step)
 
 
 class FreshDraws:
@@ -105,6 +133,10 @@ class FreshDraws:
         sizes = zip(self._groups, rng.multinomial(self.size, self._chances).tolist(), strict=True)
         drawn = [self.task.draw(group, size, self.split_seed, rng) for group, size in sizes if size]
         return _sorted(np.concatenate(drawn))
+
+    def draw(self, steps: range) -> tuple[Problems, Rows]:
+        problems = np.concatenate([self.batch(step) for step in steps])
+        return problems, np.arange(len(problems)).reshape(len(steps), self.size)
 
 
 def make_sampler(

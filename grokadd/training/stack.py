@@ -1,11 +1,14 @@
 """Train a stack of models in steps of fixed shapes that read nothing back from the device.
 
-On a GPU even a single run is a stack, of one. Its step is replayed as a CUDA graph, which launches
-its hundreds of small operations at once.
+On a GPU even a single run is a stack, of one. Its problems stay on the device, and the host sends
+only their row numbers, for a block of steps at a time. The step is replayed as CUDA graphs, which
+launch its hundreds of small operations at once.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,13 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from grokadd.models.engines import UNSCORED, precision_of, products_in
+from grokadd.models.engines import UNSCORED, pinned_kernels, precision_of, products_in
 from grokadd.models.model import Model
 from grokadd.models.stacked import StackedTransformer
 from grokadd.models.transformer import Transformer
-from grokadd.tasks.task import Problems, Task
+from grokadd.tasks.task import Problems, Sequences, Task
 from grokadd.training.optimizer import FlatOptimizer, Optimizer
-from grokadd.training.steps import Step
+from grokadd.training.ranks import Ranks
+from grokadd.training.sampling import Rows
 
 _log = logging.getLogger(__name__)
 CHECKED_STEPS = 3
@@ -29,32 +33,49 @@ Work = Callable[[], object]
 Capture = Callable[[Work], Work]
 
 
-def capture_cuda_graph(step: Work) -> Work:
-    """The step must keep all its inputs and outputs in tensors that outlive it."""
+class CaptureFailed(RuntimeError):
+    """Training ends, since torch may leave its allocator and generators in the capture."""
+
+
+def capture_cuda_graph(work: Work) -> Work:
+    """The work must keep all its inputs and outputs in tensors that outlive it."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        step()  # libraries set themselves up for a stream on first use, which cannot be captured
+        work()  # libraries set themselves up for a stream on first use, which cannot be captured
+        try:
+            # Under torchrun, a thread of NCCL's makes calls that would spoil a global capture.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                work()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise CaptureFailed(
+                f"the step could not be captured as a CUDA graph ({reason}); start again with "
+                "--no-graphs, or graphs=False, and the run resumes"
+            ) from error
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        step()
     return graph.replay
 
 
 def checked_replay(
-    step: Work, capture: Capture, state: Sequence[Tensor], rehearse: Callable[[Work], object]
-) -> Work:
-    """A replay of `step` if it does what `step` does, and else `step` itself.
+    parts: list[Work],
+    capture: Capture,
+    state: Sequence[Tensor],
+    rehearse: Callable[[list[Work]], object],
+) -> list[Work]:
+    """Replays of a step's `parts` if they do what the parts do, and else the parts themselves.
 
     Arguments:
-        step: Reads and writes fixed tensors.
-        capture: Records a step. It may run it.
+        parts: They read and write fixed tensors.
+        capture: Records a part. It may run it.
         state: All that a step changes. It is left as it was.
-        rehearse: Takes a few steps, on different inputs, by the function that it is given.
+        rehearse: Takes a few steps, on different inputs, by the parts that it is given.
     """
     start = [tensor.clone() for tensor in state]
 
-    def changes(work: Work) -> list[Tensor]:
+    def changes(work: list[Work]) -> list[Tensor]:
         try:
             rehearse(work)
             return [
@@ -63,22 +84,17 @@ def checked_replay(
         finally:
             torch._foreach_copy_(list(state), start)
 
-    expected = changes(step)
+    expected = changes(parts)
+    gc.collect()  # an earlier stack's graph, if it were freed during a capture, would spoil it
     try:
-        replay = capture(step)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
-        _log.warning("note: training without a CUDA graph, whose capture failed: %s", reason)
-        return step
+        replays = [capture(part) for part in parts]
     finally:
         torch._foreach_copy_(list(state), start)
-    pairs = zip(changes(replay), expected, strict=True)
+    pairs = zip(changes(replays), expected, strict=True)
     if any((found - wanted).norm() > _TOLERANCE * wanted.norm() for found, wanted in pairs):
         _log.warning("note: training without a CUDA graph, whose steps differ from eager ones")
-        return step
-    return replay
+        return parts
+    return replays
 
 
 MOST_SEQUENCES = 32_768  # in a step; CUDA's attention kernels take fewer than 2¹⁶
@@ -90,32 +106,70 @@ def can_stack(model: Model) -> bool:
     return isinstance(model, Transformer) and model.is_stock and model.config.is_stackable
 
 
+def _pieces(problems: Problems) -> list[Problems]:
+    return np.split(problems, range(_ENCODED_AT_ONCE, len(problems), _ENCODED_AT_ONCE))
+
+
 def input_shape(task: Task, problems: Problems, batch: int) -> tuple[int, int]:
     """The batch, and the most positions that any batch of these training problems needs."""
     if task.drawn:
         return batch, task.max_length - 1
-    pieces = np.split(problems, range(_ENCODED_AT_ONCE, len(problems), _ENCODED_AT_ONCE))
-    return batch, max(int(task.encode(piece).stop.max()) for piece in pieces)
+    return batch, max(int(task.encode(piece).stop.max()) for piece in _pieces(problems))
 
 
-def _varied(tokens: Tensor, seeds: Tensor, rates: Tensor) -> list[Tensor]:
-    """A few steps with inputs that differ, even if only one was sent, to expose a stale input."""
-    count = torch.arange(CHECKED_STEPS, dtype=torch.int32, device=tokens.device)
-    chosen = count % len(tokens)
-    return [
-        tokens[chosen],
-        seeds[chosen] + count[:, None],
-        rates[chosen] / (1 + count[:, None, None]),
-    ]
+def table_of(
+    spell: Callable[[Problems], Sequences], problems: Problems, length: int, also_without_end: bool
+) -> Tensor:
+    """Inputs and targets, (rows, 2, length), with a row for each problem.
+
+    `also_without_end` adds all the rows once more, with their end tokens unscored.
+    """
+    table = np.zeros((1 + also_without_end, len(problems), 2, length), np.int32)
+    table[:, :, 1], start = UNSCORED, 0
+    for piece in map(spell, _pieces(problems)):
+        rows, tokens = slice(start, start := start + len(piece)), piece.tokens
+        part = table[:, rows, :, : tokens.shape[1] - 1]
+        part[:, :, 0] = tokens[:, :-1]
+        forms = piece, piece.scoring_last(np.zeros(len(piece), bool))
+        for targets, form in zip(part[:, :, 1], forms, strict=False):
+            np.copyto(targets, tokens[:, 1:], where=form.scored_mask())
+    return torch.from_numpy(table).flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """One model's next steps."""
+
+    table: Tensor  # from `table_of`, on the device
+    rows: Rows  # (steps, batch), over all ranks
+    seeds: list[int]  # of dropout
+    rates: list[float]
+
+    def varied(self) -> "Block":
+        """A few steps that differ, even if this block has only one, to expose a stale input."""
+        steps = range(CHECKED_STEPS)
+        return Block(
+            self.table,
+            self.rows.take(steps, axis=0, mode="wrap"),
+            [self.seeds[0] + step for step in steps],
+            [self.rates[0] / (1 + step) for step in steps],
+        )
+
+
+Inputs = list[tuple[Tensor, Tensor, list[int]]]  # each step's tokens, learning rates and seeds
 
 
 class Stack:
     """Models that take their steps together.
 
+    A step has two parts, between which the ranks add up their gradients. So no graph holds an
+    exchange with another process.
+
     Arguments:
         models: Those that `can_stack`, and that a `FlatOptimizer` takes.
         optimizers: One for each model.
         shape: The problems of a batch, and the positions that all are padded to.
+        ranks: They share each batch.
         capture: Records the step for replay, on its first use; None for eager steps.
     """
 
@@ -124,72 +178,83 @@ class Stack:
         models: Sequence[Transformer],
         optimizers: Sequence[Optimizer],
         shape: tuple[int, int],
+        ranks: Ranks,
         capture: Capture | None = None,
     ) -> None:
         count, device, (batch, length) = len(models), models[0].device, shape
-        self.network = StackedTransformer(models[0].config, batch, length, device)
+        self._ranks, self._mine = ranks, ranks.share(batch)
+        own_shape = count, self._mine.stop - self._mine.start, length
+        self.network = StackedTransformer(models[0].config, own_shape, device)
         self.optimizer = FlatOptimizer(models, optimizers)
         self._precision, self._precise = precision_of(models[0]), models[0].precise_loss
-        # A replayed step finds its inputs, and leaves its losses, where the captured one did.
-        self._tokens = torch.zeros(count, 2, batch, length, dtype=torch.int32, device=device)
-        self._seeds = torch.zeros(count, dtype=torch.int32, device=device)
+        # A replayed step finds its inputs, and leaves its results, where the captured one did.
+        self._tokens = torch.zeros(count, batch, 2, length, dtype=torch.int32, device=device)
         self._lr = torch.zeros(count, 1, device=device)
+        self._gradient = torch.zeros_like(self.optimizer.weights)
         self._losses = torch.zeros(count, dtype=torch.float64, device=device)
         self._capture = capture
-        self._work: Work | None = None if capture else self.step
+        self._replays: list[Work] = []
 
     @property
     def replays(self) -> bool:
         """Whether the step was captured, and passed its check."""
-        return self._work not in (None, self.step)
+        return bool(self._replays)
 
-    def step(self) -> None:
-        """One update of every model, from the inputs in place."""
+    @property
+    def eager(self) -> list[Work]:
+        return [self._differentiate, self._update]
+
+    def _differentiate(self) -> None:
         weights = self.optimizer.weights.detach().requires_grad_()
-        inputs, targets = self._tokens.long().unbind(1)
+        inputs, targets = self._tokens[:, self._mine].unbind(2)
         with products_in(self._precision, weights.device):
-            logits = self.network.logits(self.optimizer.layout.views(weights), inputs, self._seeds)
+            logits = self.network.logits(self.optimizer.layout.views(weights), inputs)
         logits = logits.flatten(0, 1).to(torch.float64 if self._precise else torch.float32)
         losses = functional.cross_entropy(
-            logits, targets.flatten(), ignore_index=UNSCORED, reduction="none"
+            logits, targets.long().flatten(), ignore_index=UNSCORED, reduction="none"
         )
-        means = losses.view(len(weights), -1).sum(dim=1) / (targets != UNSCORED).sum(dim=(1, 2))
-        (gradient,) = torch.autograd.grad(means.sum(), weights)
-        self.optimizer.step(gradient, self._lr)
+        scored = (self._tokens[:, :, 1] != UNSCORED).sum(dim=(1, 2))
+        means = losses.view(len(weights), -1).sum(dim=1) / scored
+        self._gradient.copy_(torch.autograd.grad(means.sum(), weights)[0])
         self._losses.add_(means.detach())
 
-    def send(self, steps: Sequence[Sequence[Step]]) -> list[Tensor]:
-        """Each model's next steps as tokens, seeds and learning rates on the device, by step."""
-        tokens = np.zeros((len(steps[0]), *self._tokens.shape), np.int32)
-        tokens[:, :, 1] = UNSCORED
-        for model, own_steps in enumerate(steps):
-            for (inputs, targets), step in zip(tokens[:, model], own_steps, strict=True):
-                rows, scored = step.batch.tokens, step.batch.scored_mask()
-                inputs[:, : scored.shape[1]] = rows[:, :-1]
-                targets[:, : scored.shape[1]] = np.where(scored, rows[:, 1:], UNSCORED)
-        by_step = list(zip(*steps, strict=True))
-        seeds = np.array([[step.dropout_seed for step in row] for row in by_step]).astype(np.int32)
-        rates = np.array([[[step.lr] for step in row] for row in by_step], np.float32)
-        return [torch.from_numpy(array).to(self._lr.device) for array in (tokens, seeds, rates)]
+    def _update(self) -> None:
+        self.optimizer.step(self._gradient, self._lr)
 
-    def run(self, inputs: Sequence[Tensor], work: Work) -> None:
-        """`work` once for each step of what `send` returned."""
+    def send(self, blocks: Sequence[Block]) -> Inputs:
+        """Gather the batches on the device."""
+        device = self._lr.device
+        rows = torch.from_numpy(np.stack([block.rows for block in blocks])).to(device)
+        rates = torch.tensor([block.rates for block in blocks], dtype=torch.float32, device=device)
+        gathered = [block.table[own] for block, own in zip(blocks, rows, strict=True)]
+        by_step = zip(*(block.seeds for block in blocks), strict=True)
+        seeds = [[seed + self._mine.start for seed in step] for step in by_step]
+        return list(zip(torch.stack(gathered, dim=1), rates.T[..., None], seeds, strict=True))
+
+    def run(self, inputs: Inputs, parts: list[Work], rehearsal: bool = False) -> None:
+        """Each rank rehearses by itself, so that the ranks need not agree on what they replay."""
+        differentiate, update = parts
         self._losses.zero_()
-        for values in zip(*inputs, strict=True):
-            for place, value in zip((self._tokens, self._seeds, self._lr), values, strict=True):
-                place.copy_(value)
-            work()
+        for tokens, rates, seeds in inputs:
+            self._tokens.copy_(tokens)
+            self._lr.copy_(rates)
+            self.network.draw_masks(seeds)
+            differentiate()
+            if not rehearsal:
+                self._ranks.add_up(self._gradient)
+            update()
 
-    def take_each(self, steps: Sequence[Sequence[Step]]) -> Tensor:
-        """Take as many steps for each model. Returns each one's summed mean losses."""
-        inputs = self.send(steps)
-        if self._work is None and self._capture is not None:
-            rehearse = partial(self.run, _varied(*inputs))
-            state = [*self.optimizer.state(), self._losses.zero_()]
-            self._work = checked_replay(self.step, self._capture, state, rehearse)
-        self.run(inputs, self._work or self.step)
-        return self._losses.clone()
+    def take(self, blocks: Sequence[Block]) -> Tensor:
+        """Take a block of steps for each model.
 
-    def take(self, steps: list[Step]) -> Tensor:
-        """A stack of one model is a `Stepper`."""
-        return self.take_each([steps])[0]
+        Returns this rank's part of each model's summed mean losses; NaN if a weight is not finite.
+        """
+        with pinned_kernels(self._lr.device):
+            if self._capture is not None:
+                varied = self.send([block.varied() for block in blocks])
+                rehearse = partial(self.run, varied, rehearsal=True)
+                state = [*self.optimizer.state(), self._losses.zero_()]
+                parts = checked_replay(self.eager, self._capture, state, rehearse)
+                self._capture, self._replays = None, [] if parts == self.eager else parts
+            self.run(self.send(blocks), self._replays or self.eager)
+        return self._losses + 0 * self.optimizer.weights.sum(dim=1)

@@ -9,7 +9,7 @@ import torch
 from support import FIXTURES
 
 import grokadd as ga
-from grokadd.runs.folder import load_tensors
+from grokadd.runs.folder import latest_checkpoint, load_tensors
 from grokadd.runs.plan import plan_for, resolve
 from grokadd.training.settings import MAX_BATCH, MAX_STEPS
 
@@ -77,6 +77,29 @@ def test_truncated_tensors_come_from_the_last_checkpoint_and_no_other(run, name,
     max((run.folder / "checkpoints").iterdir()).unlink()
     with pytest.raises(ga.InputError, match=name):
         ga.load_run(run.folder)
+
+
+def test_a_checkpoint_does_not_grow_and_outlives_a_damaged_page_of_evaluations(tmp_path):
+    def watch(row):
+        sizes[row["step"]] = max((tmp_path / "checkpoints").iterdir()).stat().st_size
+        assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == row["step"]
+        if row["step"] == 22:
+            raise KeyboardInterrupt
+
+    sizes, settings = {}, {"recipe": "modular-fast", "modulus": 7, "width": 8, "eval_every": 1}
+    with pytest.raises(KeyboardInterrupt):
+        ga.train(tmp_path, steps=23, on_eval=watch, **settings, **HERE)
+    assert sizes[22] == pytest.approx(sizes[2], rel=0.01) and sizes[9] > 1.1 * sizes[2]
+    whole = latest_checkpoint(tmp_path)
+    assert [row["step"] for row in whole.progress.history] == list(range(1, 23))
+    (tmp_path / "evaluations/0000a.safetensors").write_bytes(b"cut")
+    (tmp_path / "evaluations/0001b.safetensors").unlink()
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1')
+    run = ga.train(tmp_path, steps=23, on_eval=watch, **settings, **HERE)
+    assert run.history[:22] == whole.progress.history
+    torch.testing.assert_close(
+        {step: run.snapshots[step] for step in whole.embeddings}, whole.embeddings, rtol=0, atol=0
+    )
 
 
 def test_an_optimizer_without_a_learning_rate_takes_its_own(tmp_path, caplog):

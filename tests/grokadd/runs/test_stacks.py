@@ -1,15 +1,20 @@
-"""The GPU's way to train, run on the CPU: stacks, replayed steps, and many seeds."""
+"""The GPU's way to train: stacks, replayed steps, and many seeds."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
 from support import call
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import grokadd as ga
+from benchmarks.stacks import MOST_LAUNCHES, operations_in_a_step
 from grokadd.comparisons import run_set
 from grokadd.models.engines import TorchEngine, open_engine
+from grokadd.models.model import FlatLayout
+from grokadd.models.stacked import StackedTransformer
+from grokadd.models.transformer import Layer
 from grokadd.paper import running
 from grokadd.paper.design import design_for
 from grokadd.runs.plan import resolve
@@ -20,6 +25,7 @@ from grokadd.training.ranks import Ranks
 from grokadd.training.stack import Stack, capture_cuda_graph
 from smoothrate._runkit.jobs import Resources
 
+CPU = torch.device("cpu")
 TINY = {
     "width": 16,
     "layers": 1,
@@ -29,20 +35,24 @@ TINY = {
     "cells": ("2d+2d", "1d+3d"),
 }
 RECIPES = {
-    "muon": {"recipe": "fast"},
-    "frozen": {"recipe": "study", "dropout": 0.2, "curriculum": "frozen", "layers": 2},
-    "adamw": {"recipe": "paper", "lr": 1e-3},
+    "muon": {"recipe": "fast", "precision": "float32"},
+    "frozen": {"recipe": "study", "curriculum": "frozen", "layers": 2, "precision": "float32"},
+    "adamw": {"recipe": "paper", "lr": 1e-3, "dropout": 0.0},
 }
 
 
-def new_trainer(device="cpu", **settings):
+def new_trainer(device="cpu", ranks=None, **settings):
     plan = resolve(TINY | settings)
-    return Trainer(plan, TorchEngine(new_model(plan).to(device)), Ranks(torch.device(device)))
+    engine = TorchEngine(new_model(plan).to(device))
+    return Trainer(plan, engine, ranks or Ranks(torch.device(device)))
 
 
-def new_stack(trainers, capture=None):
-    models, optimizers = [t.model for t in trainers], [t.optimizer for t in trainers]
-    return Stack(models, optimizers, trainers[0].input_shape, capture)
+def train_together(trainers, capture=None, limit=5):
+    """Returns each one's summed losses, and the last stack."""
+    lockstep, losses = Lockstep(trainers, capture), 0
+    while trainers[0].progress.step < trainers[0].plan.steps:
+        losses += lockstep.train_block(trainers, limit).cpu()
+    return losses, [*lockstep.stacks.values()][-1]
 
 
 def weights(model):
@@ -62,73 +72,160 @@ def test_members_of_a_stack_match_single_runs_beside_one_that_diverges(name, dev
     own = [{"seed": 1}, {"seed": 2, "lr": 0.003, "phase_share": 0.25}, {"seed": 3}]
     *members, broken = trainers = [new_trainer(device, **RECIPES[name] | each) for each in own]
     broken.model.head.bias.data[0] = torch.nan
-    lockstep = Lockstep(trainers, capture_cuda_graph if device == "cuda" else None)
-    losses = torch.zeros(3)
-    while broken.progress.step < TINY["steps"]:
-        losses += lockstep.train_block(trainers).cpu()
+    losses, _ = train_together(trainers, capture_cuda_graph if device == "cuda" else None)
     assert losses.isnan().tolist() == [False, False, True]
-    tolerance = 1e-4 if device == "cpu" else 0.02  # bfloat16
     for member, loss in zip(members, losses, strict=False):
         with open_engine(new_model(member.plan), 1) as engine:
-            alone, expected = Trainer(member.plan, engine, Ranks(torch.device("cpu"))), 0.0
+            alone, expected = Trainer(member.plan, engine, Ranks(CPU)), 0.0
             while alone.progress.step < TINY["steps"]:
                 expected += alone.train_block().item()
-        assert loss.item() == pytest.approx(expected, rel=tolerance)
-        assert_same_training(member.model, alone.model, member.plan, max(0.01, 25 * tolerance))
+        assert loss.item() == pytest.approx(expected, rel=1e-4)
+        assert_same_training(member.model, alone.model, member.plan)
         assert member.optimizer.tensors().keys() == alone.optimizer.tensors().keys()
 
 
-@pytest.mark.slow
-def test_the_whole_step_traces_as_one_graph_which_serves_every_later_step():
-    traces = []
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"recipe": "fast", "curriculum": "free"},
+        {"recipe": "paper", "cells": ("1d+1d",), "batch": 170, "label_noise": 0.3},
+        {"recipe": "study", "digits": 5, "cells": None},
+    ],
+    ids=["weighted", "across epochs", "drawn"],
+)
+def test_the_device_gathers_the_batches_that_a_cpu_trains_on(settings):
+    def listed(pairs):
+        return sorted(row[:, row[1] >= 0].tolist() for row in pairs)
 
-    def trace(step):  # like a CUDA graph, it fixes every shape and number, and refuses .item()
-        traces.append(make_fx(lambda: step())())
-        return traces[-1]
-
-    settings = {"recipe": "study", "dropout": 0.2, "batch": 1, "cells": ("2d+2d",)}
-    replayed, eager = new_trainer(**settings), new_trainer(**settings)
-    stacks, lengths = {replayed: new_stack([replayed], trace), eager: new_stack([eager])}, set()
-    for trainer, stack in stacks.items():
-        for limit in (3, *[1] * 9):
-            steps = trainer.next_steps(limit)
-            lengths.add(steps[0].batch.tokens.shape[1])
-            stack.take(steps)
-            trainer.progress.step += limit
-    assert len(lengths) > 1 and len(traces) == 1
-    assert stacks[replayed].replays and not stacks[eager].replays
-    assert torch.equal(weights(replayed.model), weights(eager.model))
+    tables = {}
+    for seed in (0, 1):
+        trainer = new_trainer(**settings, seed=seed)
+        length = trainer.input_shape[1]
+        for trainer.progress.step in (0, 3, 6):
+            block, steps = trainer.next_block(3, length, tables), trainer.next_steps(3)
+            assert block.rates == [step.lr for step in steps]
+            for rows, step in zip(block.rows, steps, strict=True):
+                (expected,) = trainer.engine.batches([step.batch])
+                assert listed(block.table[rows]) == listed(expected.transpose(0, 1))
 
 
-@pytest.mark.parametrize("fault", ["stale inputs", "no capture"])
-def test_a_faulty_replay_is_noticed_and_leaves_no_trace(fault, caplog):
-    def capture(step):
-        step()
-        if fault == "no capture":
-            raise RuntimeError("operation not permitted when stream is capturing")
-        first = [values[:1] for values in stack.send([steps])]
-        return lambda: stack.run(first, step)  # as if they had been recorded as constants
+@pytest.mark.parametrize(("recipe", "count"), [("paper", 1), ("fast", 2)])
+def test_dropout_acts_where_the_plain_model_has_it(recipe, count, monkeypatch):
+    settings = TINY | {"recipe": recipe, "dropout": 0.3, "layers": 2}
+    models = [new_model(resolve(settings | {"seed": seed})) for seed in range(count)]
+    flat = (layout := FlatLayout(models[0])).gather(models)
+    flat += 0.2 * torch.randn(flat.shape, generator=(generator := torch.Generator()))
+    tokens = torch.randint(105, (count, 40, 6), generator=generator)
+    network = StackedTransformer(models[0].config, tokens.shape, CPU)
+    network.draw_masks(range(count))
+    logits = network.logits(layout.views(flat := flat.detach().requires_grad_()), tokens)
+    gradients = layout.views(torch.autograd.grad(logits[-1].square().sum(), flat)[0][-1])
 
-    trainer, eager = new_trainer(), new_trainer()
-    stack, steps = new_stack([trainer], capture), trainer.next_steps(1)
-    assert stack.take(steps) == new_stack([eager]).take(steps)
+    kept = [mask[-1] for mask in network.masks]
+    assert torch.cat(kept).float().mean() == pytest.approx(0.7, abs=0.01)
+    assert (kept[1] == kept[3]).float().mean() == pytest.approx(0.58, abs=0.03)
+    monkeypatch.setattr(Layer, "_drop", lambda _, x: x * kept.pop(0).view_as(x) / 0.7)
+    for layer in (model := models[-1]).layers:  # so that the pattern is formed
+        layer.attn.hook_pattern.register_forward_hook(lambda *_: None)
+    (expected := model(tokens[-1])).square().sum().backward()
+    assert not kept
+    torch.testing.assert_close(logits[-1], expected.flatten(0, 1), rtol=0, atol=1e-4)
+    for name, parameter in model.named_parameters():
+        assert (gradients[name] - parameter.grad).norm() < 1e-4 * parameter.grad.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.02)])
+def test_a_replayed_member_has_the_dropout_of_an_eager_run_alone(precision, tolerance):
+    settings = {"recipe": "paper", "dropout": 0.5, "batch": 2, "steps": 4, "precision": precision}
+    *_, member = trainers = [new_trainer("cuda", **settings, seed=seed) for seed in (0, 1)]
+    losses, stack = train_together(trainers, capture_cuda_graph, limit=3)
+    expected, eager = train_together([new_trainer("cuda", **settings, seed=1)], limit=1)
+    assert stack.replays and not eager.replays
+    assert losses[1].item() == pytest.approx(expected.item(), rel=tolerance)
+    last = stack.network.masks[-1].clone()
+    assert torch.equal(last[1], eager.network.masks[-1][0]) and not torch.equal(*last)
+
+    inputs = stack.send([member.next_block(2, member.input_shape[1], {})] * 2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        stack.run(inputs, stack.eager)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(stack.network.masks[-1][1], last[1])
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_with_dropout_resumes_exactly(tmp_path, no_report):
+    def stop(row):
+        raise KeyboardInterrupt
+
+    settings = {"recipe": "study", "modulus": 11, "dropout": 0.2, "precision": "float32"}
+    settings |= {"width": 16, "layers": 1, "batch": 8, "steps": 6, "eval_every": 3}
+    with pytest.raises(KeyboardInterrupt):
+        ga.train(tmp_path / "broken", on_eval=stop, device="cuda", **settings)
+    resumed, whole = (
+        ga.train(tmp_path / n, device="cuda", **settings) for n in ("broken", "whole")
+    )
+    assert resumed.history == whole.history
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_ranks_that_share_a_stacks_batches_match_one_process():
+    gradients, barrier = {}, Barrier(2, timeout=60)
+
+    class Threads(Ranks):
+        def add_up(self, values):
+            gradients[self.rank] = values.clone()
+            barrier.wait()
+            values.copy_(gradients[0] + gradients[1])
+            barrier.wait()
+
+    settings = RECIPES["muon"] | {"batch": 33, "steps": 4}
+    first, second = (new_trainer(ranks=Threads(CPU, rank, 2), **settings) for rank in (0, 1))
+    with ThreadPoolExecutor(2) as pool:  # only one of them rehearses and replays
+        found = pool.map(train_together, [[first], [second]], [lambda work: lambda: work(), None])
+    losses = sum(part for part, _ in found)
+    expected, _ = train_together([alone := new_trainer(**settings)])
+    assert losses.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert torch.equal(weights(first.model), weights(second.model))
+    assert_same_training(first.model, alone.model, alone.plan)
+
+
+def test_a_replay_on_stale_inputs_is_noticed_and_leaves_no_trace(caplog):
+    def capture(work):
+        work()
+        first = stack._tokens.clone()  # as if they had been recorded as constants
+        return lambda: (stack._tokens.copy_(first), work())
+
+    trainer, eager = new_trainer(steps=3), new_trainer(steps=3)
+    stack = Stack([trainer.model], [trainer.optimizer], trainer.input_shape, Ranks(CPU), capture)
+    losses = stack.take([trainer.next_block(3, trainer.input_shape[1], {})])
+    assert losses == train_together([eager])[0]
     assert not stack.replays and "without a CUDA graph" in caplog.text
     assert torch.equal(weights(trainer.model), weights(eager.model))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_gpu_replays_its_step_without_synchronising(name):
-    trainer = new_trainer("cuda", **RECIPES[name])
-    trainer.train_block(3)
-    stack = trainer.stepper
-    assert stack.replays
-    inputs = stack.send([trainer.next_steps()])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        stack.run(inputs, stack.step)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def test_a_failed_capture_is_one_line_and_its_cure_works(tmp_path, monkeypatch, no_report):
+    def refuse(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing\nCompile with …")
+
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    flags = [*FLAGS, "--modulus", 7, "--batch", 4, "--device", "cuda", "--out", tmp_path]
+    message = call("grokadd.run", *flags)
+    assert "not permitted" in message and "--no-graphs" in message and "\n" not in message
+    assert call("grokadd.run", *flags, "--no-graphs") == 0
+
+
+def test_weights_that_overflow_in_the_last_step_show_in_the_loss():
+    trainer = new_trainer(steps=1)
+    trainer.optimizer.muon["up"].momentum.fill_(torch.inf)
+    assert train_together([trainer])[0].isnan().all()
+
+
+def test_a_paper_step_has_few_operations():
+    assert 100 < operations_in_a_step() < MOST_LAUNCHES
 
 
 def test_only_runs_of_one_shape_and_recipe_share_a_stack():
@@ -136,11 +233,15 @@ def test_only_runs_of_one_shape_and_recipe_share_a_stack():
     runs = {index: resolve(TINY | each) for index, each in enumerate(own)}
     assert [list(stack) for stack in stacks_of(runs)] == [[0, 1, 4, 5], [2], [3]]
     assert [list(stack) for stack in stacks_of(runs, cards=2)] == [[0, 1, 4], [5], [2], [3]]
+    own = [{"precision": "float32"}, {}, {"cells": ("1d+1d",)}]
+    for dropout, expected in ((0.0, [[0], [1, 2]]), (0.1, [[0], [1], [2]])):
+        runs = {i: resolve(TINY | each | {"dropout": dropout}) for i, each in enumerate(own)}
+        assert [list(stack) for stack in stacks_of(runs)] == expected
 
 
 @pytest.mark.slow
 def test_stacked_and_single_runs_resume_each_other(tmp_path, quick_ending, monkeypatch):
-    settings = TINY | {"recipe": "study", "dropout": 0.2, "eval_every": 6, "keep_every": 4}
+    settings = TINY | {"recipe": "study", "eval_every": 6, "keep_every": 4}
     runs = {tmp_path / str(seed): resolve(settings | {"seed": seed}) for seed in range(4)}
     (ahead, *_, behind), train_block, sizes = runs, Lockstep.train_block, []
 
@@ -177,13 +278,14 @@ FLAGS = ["--width", 16, "--layers", 1, "--steps", 4, "--eval-every", 4, "--threa
 
 @pytest.mark.slow
 def test_seeds_leave_an_ordinary_folder_each(tmp_path, quick_ending, device, capsys):
-    code = call("grokadd.run", *FLAGS, "--device", device, "--out", tmp_path, "--seeds", 5, 7)
+    flags = [*FLAGS, "--batch", 8, "--cells", "1d+1d", "--out", tmp_path]
+    code = call("grokadd.run", *flags, "--device", device, "--seeds", 5, 7)
     assert code == 0 and capsys.readouterr().out.count("| finished") == 2
     for seed in (5, 7):
         assert json.loads((tmp_path / f"seed-{seed}/config.json").read_text())["seed"] == seed
     first, second = (ga.load_run(tmp_path / f"seed-{seed}") for seed in (5, 7))
     assert first.history[0]["loss"] != second.history[0]["loss"]
-    changed = call("grokadd.run", *FLAGS, "--out", tmp_path, "--seeds", 8, 7, "--lr", 0.5)
+    changed = call("grokadd.run", *flags, "--seeds", 8, 7, "--lr", 0.5)
     assert changed == 2 and not (tmp_path / "seed-8").exists()
 
 
