@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
+from time import thread_time
+from timeit import repeat
 from typing import Any, cast
 
 import torch
@@ -10,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.addition import stock_step
 from benchmarks.stock import StockTransformer
-from benchmarks.timing import Disagreement, Setup, race, require_agreement, row, seconds_of
+from benchmarks.timing import Disagreement, Setup, race, require_agreement, row
 from grokadd.models.engines import TorchEngine
 from grokadd.models.transformer import Transformer
 from grokadd.runs.plan import resolve
@@ -42,7 +44,7 @@ class _Operations(TorchDispatchMode):
 
 
 def _one_eager_step(device: str, **settings: object) -> Work:
-    trainers = [_trainer(device, recipe="paper", **settings)]
+    trainers = [_trainer(device, False, recipe="paper", **settings)]
     step = partial(Lockstep(trainers, None).train_block, trainers, 1)
     step()
     return step
@@ -65,25 +67,26 @@ def _kernels_in_a_step() -> int:
 
 
 def _host_seconds(rounds: int) -> float:
-    """To draw a step's full batch, and to issue a step that is too small to take any time.
+    """CPU time to draw a step's full batch, and to issue a step that has next to no arithmetic.
 
     The time that CUDA's driver takes for each of the five launches is not in it.
     """
     full = _trainer("cpu", recipe="paper")
     draw = partial(full.next_block, LONGEST_BLOCK, full.input_shape[1], {})
 
-    def draw_the_next() -> None:
-        full.progress.step += len(draw().rates)
-
     trainers, idle = [_trainer("cpu", recipe="paper", width=4, batch=1, cells=("1d+1d",))], False
     lockstep = Lockstep(trainers, lambda work: lambda: idle or work())
-    issue = partial(lockstep.train_block, trainers, LONGEST_BLOCK)
+
+    def block() -> None:
+        full.progress.step += len(draw().rates)
+        lockstep.train_block(trainers, LONGEST_BLOCK)
+
     lockstep.train_block(trainers, 1)
     idle = True
-    draw_the_next()
+    block()
     blocks = round(5 * full.plan.epoch_steps / LONGEST_BLOCK)  # each epoch is shuffled on the clock
-    times = (seconds_of(draw_the_next, blocks) + seconds_of(issue, blocks) for _ in range(rounds))
-    return median(times) / LONGEST_BLOCK
+    times = repeat(block, "pass", thread_time, rounds, blocks)
+    return median(times) / (blocks * LONGEST_BLOCK)
 
 
 def host_work(setup: Setup) -> Iterator[list[str]]:

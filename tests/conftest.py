@@ -26,13 +26,15 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def card(request):
     """Without a GPU, the tests that are marked for one get a stand-in."""
-    wanted = request.node.get_closest_marker("gpu") and not request.config.getoption("no_stand_in")
-    if wanted and not torch.cuda.is_available():
-        from stand_in import stand_in_card
+    marked = request.node.get_closest_marker
+    if not marked("gpu") or torch.cuda.is_available() or request.config.getoption("no_stand_in"):
+        yield
+        return
+    if marked("real_card"):
+        pytest.skip("too long for the stand-in card")
+    from stand_in import stand_in_card
 
-        with stand_in_card():
-            yield
-    else:
+    with stand_in_card():
         yield
 
 

@@ -190,10 +190,11 @@ class Trainer:
         if self.task.drawn or key not in tables:
             table = table_of(self._scored, problems, length, also_without_end=turns is not None)
             tables[key] = table.to(self.model.device)
+        seed = derive_seed(training.seed, "dropout")
         return Block(
             table=tables[key],
             rows=rows if turns is None else rows + len(problems) * ~turns,
-            seeds=[derive_seed(training.seed, "dropout", step) for step in steps],
+            seeds=[seed + step * training.batch for step in steps],
             rates=[self._lr_at(step) for step in steps],
         )
 

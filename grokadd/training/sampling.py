@@ -72,6 +72,7 @@ class WeightedCells:
     ) -> None:
         self.problems, self.size, self.seed = stacked(cells), batch, seed
         self._order = order = sorting_order(self.problems)
+        self._sorted = self.problems[order]
         self.shape = (-(-batch // sharing), sharing)
         self._sizes = {cell: len(rows) for cell, rows in cells.items()}
         self._cell_of = np.repeat(np.arange(len(cells)), list(self._sizes.values()))[order]
@@ -80,7 +81,7 @@ class WeightedCells:
     def _weigh(self, weights: dict[str, float]) -> None:
         chances = np.array([weights[cell] / size for cell, size in self._sizes.items()])
         mass = np.concatenate([[0], np.cumsum(chances[self._cell_of])])
-        new_operand = 1 + np.flatnonzero(np.diff(self.problems[self._order, 0]))
+        new_operand = 1 + np.flatnonzero(np.diff(self._sorted[:, 0]))
         self._inner_edges = mass[1:-1]
         self._operand_edges = mass[np.concatenate([[0], new_operand, [len(self.problems)]])]
 
@@ -89,17 +90,20 @@ class WeightedCells:
         other._weigh(weights)
         return other
 
-    def _rows(self, step: int) -> Rows:
+    def _sorted_rows(self, step: int) -> Rows:
         rng, edges = np.random.default_rng([self.seed, step]), self._operand_edges
         a = np.searchsorted(edges, edges[-1] * rng.random((self.shape[0], 1)), side="right") - 1
         draws = rng.uniform(edges[a], edges[a + 1], self.shape).ravel()[: self.size]
-        return self._order[np.sort(np.searchsorted(self._inner_edges, draws, side="right"))]
+        return np.sort(np.searchsorted(self._inner_edges, draws, side="right"))
+
+    def rows(self, step: int) -> Rows:
+        return self._order[self._sorted_rows(step)]
 
     def draw(self, steps: range) -> tuple[Problems, Rows]:
-        return self.problems, np.stack([self._rows(step) for step in steps])
+        return self.problems, np.stack([self.rows(step) for step in steps])
 
     def batch(self, step: int) -> Problems:
-        return self.problems[self._rows(step)]
+        return self._sorted[self._sorted_rows(step)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Switching:
         return self.early if step < self.first_late_step else self.late
 
     def draw(self, steps: range) -> tuple[Problems, Rows]:
-        return self.early.problems, np.stack([self._at(step)._rows(step) for step in steps])
+        return self.early.problems, np.stack([self._at(step).rows(step) for step in steps])
 
     def batch(self, step: int) -> Problems:
         return self._at(step).batch(step)

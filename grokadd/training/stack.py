@@ -142,7 +142,7 @@ class Block:
 
     table: Tensor  # from `table_of`, on the device
     rows: Rows  # (steps, batch), over all ranks
-    seeds: list[int]  # of dropout
+    seeds: list[int]  # of dropout; a batch apart, since each rank adds its place in the batch
     rates: list[float]
 
     def varied(self) -> "Block":

@@ -171,6 +171,20 @@ def test_a_gpu_run_with_dropout_resumes_exactly(tmp_path, no_report):
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.gpu
+def test_own_code_and_a_given_start_train_on_a_gpu_as_on_a_cpu(tmp_path, no_report):
+    class Own(ga.Transformer):
+        pass
+
+    settings = {"recipe": "study", "modulus": 11, "precision": "float32", "width": 8, "layers": 1}
+    settings |= {"batch": 8, "steps": 2, "eval_every": 2, "keep_every": 1, "embedding": "line"}
+    settings |= {"model": Own, "loss": torch.nn.functional.cross_entropy}
+    settings |= {"optimizer": torch.optim.RMSprop, "metrics": {"sum": lambda m: m.head.bias.sum()}}
+    there, here = (ga.train(tmp_path / name, device=name, **settings) for name in ("cuda", "cpu"))
+    for key in ("loss", "sum"):
+        assert there.history[0][key] == pytest.approx(here.history[0][key], rel=1e-3)
+
+
 def test_ranks_that_share_a_stacks_batches_match_one_process():
     gradients, barrier = {}, Barrier(2, timeout=60)
 

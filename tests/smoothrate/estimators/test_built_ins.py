@@ -63,6 +63,7 @@ def test_heads_find_the_rough_coordinates_among_distractors():
 
 
 @pytest.mark.slow
+@pytest.mark.real_card
 def test_transformer_stays_near_the_floor(device):
     risks = [
         risk(*fitted("transformer", n=8192, seed=seed, device=device)[:2]) for seed in range(5)

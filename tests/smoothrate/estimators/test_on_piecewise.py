@@ -39,6 +39,7 @@ def fitted(name, f, task, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "ridge"])
+@pytest.mark.real_card
 def test_the_fit_nears_the_floor_wherever_the_importance_is(name, device):
     space, risks = sr.Piecewise(ranked(8, channels=2)).with_importance_at(1), []
     for seed in range(4):  # the floor is a mean over targets

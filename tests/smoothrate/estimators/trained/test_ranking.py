@@ -73,6 +73,7 @@ def test_the_start_favours_no_channel_and_no_offset():
 
 
 @pytest.mark.slow
+@pytest.mark.real_card
 def test_descent_finds_an_order_that_no_channel_holds(device):
     f = target("content", radius=4, seed=1)
     trained = fitted(f, 4096, told={"device": device})
