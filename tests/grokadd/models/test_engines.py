@@ -210,9 +210,9 @@ def test_dropout_masks_are_fair_and_independent_of_the_division_of_a_batch():
 
 
 @pytest.mark.slow
+@pytest.mark.real_card
 def test_scoring_matches_token_by_token_decoding(device):
     model, task = new_model("prenorm").to(device), TASK
-    model.training_precision = "float32"  # the stand-in is slow in bfloat16
     ids = np.array([(a, b) for a in (1, 20, 300) for b in range(0, 1000, 37)])
     optimizer = Optimizer(model, FAST)
     with open_engine(model, 2) as engine:

@@ -102,6 +102,14 @@ def test_a_checkpoint_does_not_grow_and_outlives_a_damaged_page_of_evaluations(t
     )
 
 
+def test_a_stored_checkpoint_with_a_page_of_evaluations_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "paged-checkpoint", tmp_path / "run")
+    stored = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert ga.load_run(folder).history == stored and len(stored) == 11
+    run = ga.train(folder, config=folder / "config.json", **HERE)
+    assert run.history[:-1] == stored and len(run.snapshots) == 12
+
+
 def test_an_optimizer_without_a_learning_rate_takes_its_own(tmp_path, caplog):
     assert ga.train(tmp_path / "a", optimizer="adamw", **SMALL, **HERE).settings.lr == 0.001
     assert "adamw trains at a learning rate of 0.001" in caplog.text

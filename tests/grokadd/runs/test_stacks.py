@@ -176,7 +176,7 @@ def test_own_code_and_a_given_start_train_on_a_gpu_as_on_a_cpu(tmp_path, no_repo
     class Own(ga.Transformer):
         pass
 
-    settings = {"recipe": "study", "modulus": 11, "precision": "float32", "width": 8, "layers": 1}
+    settings = {"recipe": "study", "modulus": 11, "precision": "float32", "width": 16, "layers": 1}
     settings |= {"batch": 8, "steps": 2, "eval_every": 2, "keep_every": 1, "embedding": "line"}
     settings |= {"model": Own, "loss": torch.nn.functional.cross_entropy}
     settings |= {"optimizer": torch.optim.RMSprop, "metrics": {"sum": lambda m: m.head.bias.sum()}}

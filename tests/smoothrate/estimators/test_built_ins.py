@@ -99,7 +99,14 @@ def test_neighbours_match_scikit_learn():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "maxpool"])  # blind to order
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.real_card] if name == "transformer-stock" else [])
+        for name in BUILT_IN
+        if name != "maxpool"  # blind to order
+    ],
+)
 def test_every_estimator_learns(name, device):
     estimator, f, x, _ = fitted(
         name, outputs=2, noise=0.5, device=device, seed=1, options=briefly(name, 300)
