@@ -185,6 +185,14 @@ def test_own_code_and_a_given_start_train_on_a_gpu_as_on_a_cpu(tmp_path, no_repo
         assert there.history[0][key] == pytest.approx(here.history[0][key], rel=1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("positions", ["rotary", "coupled"])
+def test_other_position_codes_take_eager_steps_on_a_gpu(positions):
+    sizes = {"digits": 4, "test_digits": 5, "cells": None, "batch": 4, "precision": "float32"}
+    trainer = new_trainer("cuda", recipe="length", positions=positions, **sizes)
+    assert 0 < trainer.train_block(2).item() < 10 and trainer.lockstep is None
+
+
 def test_ranks_that_share_a_stacks_batches_match_one_process():
     gradients, barrier = {}, Barrier(2, timeout=60)
 
