@@ -39,6 +39,7 @@ nav:
       - smoothrate/targets.md
       - smoothrate/estimators.md
       - smoothrate/own-code.md
+      - smoothrate/suite.md
       - smoothrate/results.md
   - grokadd:
       - grokadd/tutorial.md

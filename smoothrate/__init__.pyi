@@ -3,12 +3,13 @@ from .approximation.construction import construct_network
 from .curves.power_law import fit_power_law
 from .estimators.factories import estimator, from_sklearn, from_torch
 from .estimators.interface import Task
-from .measure import Result, load_result, measure_rate
+from .measure import Result, Scorecard, load_result, measure_rate, run_suite, suite_problems, trials
 from .spaces.piecewise import Piecewise
 from .spaces.problems import Problem
 from .spaces.smoothness import Anisotropic, Mixed, risk_floor
 from .spaces.target_file import load_target
 from .spaces.targets import Target, sample_data, sample_target
+from .sweeps.trials import Trial
 
 __all__ = [
     "Anisotropic",
@@ -17,8 +18,10 @@ __all__ = [
     "Piecewise",
     "Problem",
     "Result",
+    "Scorecard",
     "Target",
     "Task",
+    "Trial",
     "construct_network",
     "estimator",
     "fit_power_law",
@@ -28,6 +31,9 @@ __all__ = [
     "load_target",
     "measure_rate",
     "risk_floor",
+    "run_suite",
     "sample_data",
     "sample_target",
+    "suite_problems",
+    "trials",
 ]

@@ -1,7 +1,8 @@
-"""The rate experiment from Python: `measure_rate`, `load_result` and their `Result`."""
+"""The rate experiment from Python: sweeps, the suite and trials, and what they return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,22 +12,27 @@ from smoothrate._runkit.checks import InputError, check_choice, check_flag, chec
 from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, as_path
 from smoothrate._runkit.jobs import Resources
-from smoothrate._runkit.presentation import figure_class
-from smoothrate._runkit.settings import documented
+from smoothrate._runkit.presentation import data_frame, figure_class, latex_table
+from smoothrate._runkit.settings import build, documented
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.approximation.experiment import APPROXIMATION, Approximation, curves_of
+from smoothrate.curves.curve import CURVE_COLUMNS, curve_cells
+from smoothrate.estimators.factories import Values
 from smoothrate.estimators.interface import Factory
 from smoothrate.spaces.piecewise import Piecewise
 from smoothrate.spaces.problems import Problem
 from smoothrate.spaces.smoothness import Anisotropic, Mixed, Space
 from smoothrate.sweeps.analysis import Curves
-from smoothrate.sweeps.comparison import comparison_tables, stored_parts
+from smoothrate.sweeps.comparison import PresetSweeps, comparison_tables, stored_parts
 from smoothrate.sweeps.fits import Fit, Fitted, Parcel, configured, find_factory, sampler_of
+from smoothrate.sweeps.presets import PRESETS
 from smoothrate.sweeps.records import Record, built_in_factory, read_records
 from smoothrate.sweeps.report import COLUMN, draw_ratios, draw_risks, summary
 from smoothrate.sweeps.settings import SPACE_SETTINGS, Settings
-from smoothrate.sweeps.spec import Key, Spec, read_settings, resolve
+from smoothrate.sweeps.spec import Key, Spec, read_settings, resolve, space_of
+from smoothrate.sweeps.suite import PROBLEMS, Scores, form, with_shipped
 from smoothrate.sweeps.sweep import Sweep, check_refit
+from smoothrate.sweeps.trials import Submissions, Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,6 +40,20 @@ if TYPE_CHECKING:
 
 
 _FRAME_COLUMNS = ("estimator", "n", "repeat", "risk", "floor", "status", "reason", "seconds")
+
+
+def _new_axes(size: tuple[float, float]) -> "Axes":
+    from matplotlib import pyplot
+
+    return pyplot.figure(FigureClass=figure_class(), figsize=size, layout="constrained").subplots()
+
+
+def _chosen(what: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    if not (names := (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))):
+        raise InputError(f"no name is given; choose from {', '.join(known)}")
+    for name in names:
+        check_choice(what, name, known)
+    return names
 
 
 class Result(Curves):
@@ -59,24 +79,29 @@ class Result(Curves):
     def __repr__(self) -> str:
         return summary(self)
 
-    def plot(self, ax: "Axes | None" = None, *, ratio: bool = False) -> "Axes":
+    def plot(
+        self, ax: "Axes | None" = None, *, ratio: bool = False, only: Sequence[str] | None = None
+    ) -> "Axes":
         """Draw risk against n, with the floor and theory's slope.
 
         Arguments:
             ax: Where to draw. By default it is a new pyplot figure, one journal column wide, whose
                 PDFs embed no Type 3 fonts.
             ratio: Draw risk ÷ floor instead, which is flat for an estimator that has the rate.
+            only: The estimators to draw; by default all. Each keeps its colour.
         """
         check_flag("ratio", ratio)
         if ratio and self.floors is None:
             raise InputError("this problem has no floor; drop ratio=True")
-        if ax is None:
-            from matplotlib import pyplot
-
-            options = {"figsize": COLUMN, "layout": "constrained"}
-            ax = pyplot.figure(FigureClass=figure_class(), **options).subplots()  # type: ignore[arg-type]
-        (draw_ratios if ratio else draw_risks)(self, ax)
+        names = tuple(self) if only is None else _chosen("the estimator", only, list(self))
+        shown = Curves(replace(self.spec, estimators=names), self.records)
+        (draw_ratios if ratio else draw_risks)(shown, ax := ax or _new_axes(COLUMN))
         return ax
+
+    def to_latex(self) -> str:
+        """The printed table, as a tabular for the package booktabs."""
+        rows = ([name, *curve_cells(curve)] for name, curve in self.items())
+        return latex_table(["estimator", *CURVE_COLUMNS], rows)
 
     def to_frame(self) -> "DataFrame":
         """A pandas table with a row for each fit, and a column for each of its `details` too."""
@@ -152,6 +177,43 @@ class PresetResult(dict[str, Result]):
         return pandas.concat(frames, ignore_index=True)
 
 
+class Scorecard(Scores):
+    """What `run_suite` returns: a mapping from estimators' names to their scores.
+
+    Each has a `score`, the geometric mean over problems and sizes of mean risk ÷ floor, with its
+    95% `interval`, and the same for each problem in `problems`. An estimator that failed on a
+    problem has no score, and `skipped` gives the reason. It prints as a table.
+
+    Arguments:
+        results: The `Result` of each problem, with the shipped fits of the built-ins in it.
+    """
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each estimator's risk ÷ floor on each problem, on `ax` or a new pyplot figure."""
+        self.draw(ax := ax or _new_axes((7, 4.2)))
+        return ax
+
+    def to_frame(self) -> "DataFrame":
+        """A pandas table with a row for each estimator."""
+        rows = []
+        for name, found in self.items():
+            low, high = found.interval or (None, None)
+            rows.append(
+                {"estimator": name, "score": found.score, "low": low, "high": high} | found.problems
+            )
+        return data_frame(rows)
+
+    def to_latex(self) -> str:
+        """The printed table, as a tabular for the package booktabs."""
+        return f"% {self.title}\n{latex_table(*self.cells())}"
+
+
+def _scorecard(parts: Mapping[str, Curves], sweeps: Mapping[str, Sweep]) -> Scorecard:
+    return Scorecard(
+        {name: Result(*with_shipped(name, part), sweeps.get(name)) for name, part in parts.items()}
+    )
+
+
 def load_result(folder: str | PathLike[str]) -> Any:
     """The result of a sweep or a preset, from the fits that are done so far.
 
@@ -161,7 +223,7 @@ def load_result(folder: str | PathLike[str]) -> Any:
     Returns:
         A `Result`. For a preset of several sweeps, a dict with the `Result` of each; it prints as
         one table, and has `to_frame`. For `approximation`, a dict with the `exponent`, `interval`
-        and `points` of each kind of network.
+        and `points` of each kind of network. For the suite, its `Scorecard`.
     """
     path = as_path("folder", folder)
     config = read_settings(path / CONFIG)
@@ -171,7 +233,9 @@ def load_result(folder: str | PathLike[str]) -> Any:
     if "parts" not in config:
         return Result(spec := resolve(config), read_records(path, spec))
     begun = [name for name in stored_parts(config) if (path / name / CONFIG).exists()]
-    return PresetResult({name: load_result(path / name) for name in begun})
+    parts = {name: load_result(path / name) for name in begun}
+    is_suite = str(config.get("preset")).startswith("suite")
+    return _scorecard(parts, {}) if is_suite else PresetResult(parts)
 
 
 _SPACES = (Mixed, Anisotropic, Piecewise)
@@ -203,9 +267,46 @@ def _check_problem(problem: object) -> None:
         _check_problem(problem.ranked)
 
 
+def _problem_and_settings(space: Any, settings: Values) -> tuple[Space | Problem, Values]:
+    if isinstance(space, Mapping) and "space" in space:  # as from `suite_problems`
+        settings = {**space, **settings}
+        space = settings.pop("space")
+    _check_problem(space)
+    if misplaced := [name for name in SPACE_SETTINGS if name in settings]:
+        raise InputError(f"{misplaced[0]} belongs to the space or the problem; set it there")
+    return space, settings
+
+
+def _listed(estimators: object) -> tuple[list[str] | None, Mapping[str, Any] | None]:
+    """The names, and what they stand for if they are the user's."""
+    if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence | None):
+        raise InputError(
+            f"estimators is {estimators!r}; give a dict of factories, or a list of names"
+        )
+    factories = estimators if isinstance(estimators, Mapping) else None
+    return None if estimators is None else list(estimators), factories
+
+
+def _resources(
+    device: str,
+    workers: int | None,
+    threads: int | None,
+    scheduler: str | None,
+    timeout: float | None,
+) -> Resources:
+    return Resources(
+        device=device,
+        workers=workers,
+        threads=threads,
+        scheduler=scheduler,
+        timeout=timeout,
+        in_process=workers == 1 and scheduler is None and timeout is None,
+    )
+
+
 @documented(Settings, without=SPACE_SETTINGS)
 def measure_rate(
-    space: Space | Problem,
+    space: Space | Problem | Values,
     estimators: Mapping[str, Factory | str] | Sequence[str] | None = None,
     *,
     out: str | PathLike[str] | None = None,
@@ -221,7 +322,8 @@ def measure_rate(
     """Measure how fast each estimator's risk falls as the sample grows.
 
     Arguments:
-        space: A space, from which each repeat draws a random target; or your own `Problem`.
+        space: A space, from which each repeat draws a random target; your own `Problem`; or one
+            of `suite_problems`.
         estimators: Maps names to factories or to built-in names; a list of built-in names will do.
             By default they are those of the folder; or else transformer and ridge, or
             transformer-trained on a `Problem`.
@@ -238,29 +340,89 @@ def measure_rate(
     Returns:
         The curve of each estimator by its name, with any others that the folder holds.
     """
-    _check_problem(space)
-    if misplaced := [name for name in SPACE_SETTINGS if name in settings]:
-        raise InputError(f"{misplaced[0]} belongs to the space or the problem; set it there")
+    space, settings = _problem_and_settings(space, settings)
     if estimators is None and not (out is not None and (as_path("out", out) / CONFIG).exists()):
         is_own = isinstance(space, Problem)
         estimators = ["transformer-trained"] if is_own else ["transformer", "ridge"]
-    if isinstance(estimators, str) or not isinstance(estimators, Mapping | Sequence | None):
-        raise InputError(
-            f"estimators is {estimators!r}; give a dict of factories, or a list of names"
-        )
-    resources = Resources(
-        device=device,
-        workers=workers,
-        threads=threads,
-        scheduler=scheduler,
-        timeout=fit_timeout,
-        in_process=workers == 1 and scheduler is None and fit_timeout is None,
-    )
-    factories = estimators if isinstance(estimators, Mapping) else None
-    values = settings | {"estimators": None if estimators is None else list(estimators)}
+    names, factories = _listed(estimators)
+    resources = _resources(device, workers, threads, scheduler, fit_timeout)
+    values = settings | {"estimators": names}
     with ExitStack() as stack:
         place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
         sweep = Sweep(Path(place), values, resources, space, factories, refit)
         check_refit(refit, sweep.sources)
         sweep.run(resources, progress=progress, reported=out is not None)
         return Result(sweep.spec, sweep.records(), sweep)
+
+
+@documented(Settings, without=(*SPACE_SETTINGS, "estimators", "costly_repeats"))
+def trials(
+    space: Space | Problem | Values, *, out: str | PathLike[str], **settings: Any
+) -> Iterator[Trial]:
+    """The draws of `measure_rate`, one by one, for a training loop or framework of your own.
+
+    Train on each trial's `x` and `y`, and `submit` your predictions for its `x_test`. Then
+    `load_result(out)` has your curve, paired with any others in that folder.
+
+    Arguments:
+        space: As for `measure_rate`.
+        out: The folder of the sweep. It may hold other estimators.
+    """
+    space, settings = _problem_and_settings(space, settings)
+    if "estimators" in settings:
+        raise InputError("trials takes no estimators; name yours when you submit")
+    return iter(Submissions(as_path("out", out), settings, space))
+
+
+def suite_problems() -> dict[str, Values]:
+    """The suite's seven problems by name, each as `measure_rate` and `trials` take it.
+
+    Each is a dict with a `space` and the settings of the suite's full form. Keywords override them.
+    """
+    return {
+        name: {"space": space_of(build(Settings, values))}
+        | {key: value for key, value in values.items() if key not in SPACE_SETTINGS}
+        | form(quick=False)
+        for name, values in PROBLEMS.items()
+    }
+
+
+def run_suite(
+    estimators: Mapping[str, Factory | str] | Sequence[str],
+    *,
+    quick: bool = True,
+    problems: Sequence[str] | None = None,
+    out: str | PathLike[str] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    workers: int | None = None,
+    threads: int | None = None,
+    scheduler: str | None = None,
+    fit_timeout: float | None = None,
+    progress: bool = True,
+) -> Scorecard:
+    """Score estimators by how near the floor they come, on the seven `suite_problems`.
+
+    Arguments:
+        estimators: As for `measure_rate`.
+        quick: Three sizes and four repeats, or else four sizes and ten repeats.
+        problems: The names of some problems; by default all, which a score to cite needs.
+        out: A folder that keeps the fits, so that the suite can resume. By default none is kept.
+        seed: Tune on another than 0, the published one. Only that has shipped fits.
+        device, workers, threads, scheduler, fit_timeout, progress: As for `measure_rate`.
+    """
+    check_flag("quick", quick)
+    preset, (names, factories) = "suite-quick" if quick else "suite", _listed(estimators)
+    chosen = _chosen("the problem", list(PROBLEMS) if problems is None else problems, [*PROBLEMS])
+    resources = _resources(device, workers, threads, scheduler, fit_timeout)
+    parts, flags = PRESETS[preset].parts, {"estimators": names, "seed": seed}
+    with ExitStack() as stack:
+        folder = Path(
+            stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
+        )
+        sweeps = {
+            n: Sweep(folder / n, parts[n] | flags, resources, named=factories) for n in chosen
+        }
+        suite = PresetSweeps(folder, preset, sweeps)
+        suite.run(resources, progress=progress, reported=out is not None)
+        return _scorecard({n: Curves(s.spec, s.records()) for n, s in sweeps.items()}, sweeps)

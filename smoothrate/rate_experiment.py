@@ -14,7 +14,7 @@ class Flags(Settings):
     """Fit estimators to random smooth targets at growing n, and test the rate n^(-2a†/(2a†+1))."""
 
     preset: str | None = None
-    """quick, ladder, smoothness, dimension, piecewise or approximation; flags override it."""
+    """quick, suite, suite-quick, ladder, smoothness, dimension, piecewise or approximation."""
     config: Path | None = None
     """A run's config.json to repeat; other flags override it."""
     out: Path | None = None

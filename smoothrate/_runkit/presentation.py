@@ -25,6 +25,7 @@ _MISSING_GLYPH = "Glyph .* missing from|Matplotlib currently does not support"
 COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
     *("#882255", "#999999", "#999933", "#332288"),  # so that each built-in estimator has its own
+    *("#EE3377", "#117733", "#8C510A", "#7B3FC4", "#44AA99", "#CC3311"),  # and each of a user's
 )
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 
@@ -76,6 +77,26 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells.insert(1, ["-" * width for width in widths])
     lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(f"| {line} |" for line in lines)
+
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
+    "÷": r"$\div$", "†": r"$^\dagger$", "σ": r"$\sigma$", "–": "--",
+}  # fmt: skip
+
+
+def latex_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A tabular for the package booktabs, in which text stays text."""
+    first, *others = (
+        " & ".join(" ".join(str(cell).split()).translate(str.maketrans(_LATEX)) for cell in row)
+        + r" \\"
+        for row in (header, *rows)
+    )
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+    return "\n".join(
+        [opening, r"\toprule", first, r"\midrule", *others, r"\bottomrule", r"\end{tabular}"]
+    )
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

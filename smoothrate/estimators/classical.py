@@ -17,7 +17,7 @@ from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.interface import Diverged, Task, windows
 from smoothrate.estimators.options import NeighbourOptions, RidgeOptions, SplineOptions
 from smoothrate.spaces.random_targets import INPUT_LAWS
-from smoothrate.spaces.smoothness import term_variances
+from smoothrate.spaces.smoothness import variances_of
 
 
 class Ridge:
@@ -30,13 +30,15 @@ class Ridge:
     def __init__(self, task: Task, options: RidgeOptions) -> None:
         if (target := task.basis) is None:
             raise InputError("ridge needs the true basis; use it on a Mixed or Anisotropic space")
-        a_dagger, self._noise = task.required_theory()
-        variances = term_variances(a_dagger, len(target.coefficients))
-        count = max(1, int((variances * task.information >= options.negligible).sum()))
-        self.task, self._basis = task, target.basis_of(slice(count))
+        self._noise, variances = (
+            task.required_theory()[1],
+            variances_of(target.space, target.blocks),
+        )
+        kept = (variances * task.information >= options.negligible) | (variances == variances.max())
+        self.task, self._basis = task, target.basis_of(kept)
         self._space, self._to_uniform = target.space, INPUT_LAWS[task.inputs].to_uniform
-        self._penalty = self._noise**2 / variances[:count]
-        self.details = {"terms": count}
+        self._penalty = self._noise**2 / variances[kept]
+        self.details = {"terms": int(kept.sum())}
 
     def fit(self, x: Floats, y: Floats) -> None:
         x = self._space.arrange(self._to_uniform(x))

@@ -119,6 +119,8 @@ class Piecewise(Space):
         check_real("beta", beta, 0, 100)
         check_seed("seed", seed)
         self.ranked, self.kind, self.a, self.beta = ranked, ranked.kind, ranked.a, float(beta)
+        if ranked.interactions is not None:
+            self.interactions = ranked.interactions
         self.importance, self.importance_channel = importance, ranked.channels
         self.correction: Target | None = None
         self.own_importance: Callable[[Floats], ArrayLike] | None = None
@@ -163,9 +165,8 @@ class Piecewise(Space):
 
     def to_arrays(self) -> dict[str, Any]:
         unnamed = "own" if self.own_importance else "target"
-        arrays = {
+        arrays = super().to_arrays() | {
             "space": f"piecewise {self.kind}",
-            "a": self.a,
             "importance": self.importance if isinstance(self.importance, str) else unnamed,
             "channel": self.importance_channel,
             **{name: getattr(self, name) for name in ("gap", "beta", "reach")},

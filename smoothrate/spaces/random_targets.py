@@ -23,11 +23,13 @@ from smoothrate.spaces.smoothness import (
     CUT_SHARE,
     SPACES,
     Space,
-    cut_energy,
+    energy_beyond,
+    floor_of,
     kept_blocks,
     ordered_terms,
     risk_floor,
-    term_variances,
+    token_spans,
+    variances_of,
 )
 from smoothrate.spaces.targets import Target, draw_target, sample_data
 
@@ -90,7 +92,8 @@ class TargetSampler:
 
 def describe_space(space: Space) -> dict[str, Any]:
     """The settings that make this space again."""
-    values = {"space": space.kind, "a": space.a, "piecewise": isinstance(space, Piecewise)}
+    values = {"space": space.kind, "a": space.a, "interactions": space.interactions}
+    values["piecewise"] = isinstance(space, Piecewise)
     if not isinstance(space, Piecewise):
         return values | {"importance": "level", "gap": None, "beta": 1.0}
     if not isinstance(space.importance, str):
@@ -110,11 +113,12 @@ class SpaceProblem(RateProblem):
         permute_channels: bool = False,
         inputs: str = "uniform",
         listed: tuple[Any, ...] | None = None,
+        permute_coordinates: bool = False,
     ) -> None:
         check_choice("inputs", inputs, INPUT_LAWS)
         if inputs != "uniform" and isinstance(space, Piecewise):
             raise InputError("piecewise targets have an input law of their own; drop --inputs")
-        self.inputs, self.listed = inputs, listed
+        self.inputs, self.listed, self.permute_coordinates = inputs, listed, permute_coordinates
         self.space, self.truncation, self.permute_channels = space, truncation, permute_channels
         self.radius, self.channels, self.exponent = space.radius, space.channels, space.exponent
         self.terms = int(kept_blocks(space, truncation).sizes.sum())
@@ -125,17 +129,21 @@ class SpaceProblem(RateProblem):
 
     def to_config(self) -> dict[str, Any]:
         space = self.space
+        a = np.array(self.listed or space.a.tolist(), dtype=object)
+        a[a == math.inf] = None  # JSON has no infinity
         return describe_space(space) | {
-            "a": self.listed or space.a.tolist(),
+            "a": a.tolist(),
             "radius": space.a.shape[1] // 2,
             "channels": len(space.a),
             "permute_channels": self.permute_channels,
+            "permute_coordinates": self.permute_coordinates,
             "inputs": self.inputs,
             "truncation": self.truncation,
         }
 
     def truncated(self, truncation: float) -> "SpaceProblem":
-        return SpaceProblem(self.space, truncation, self.permute_channels, self.inputs, self.listed)
+        rest = self.permute_channels, self.inputs, self.listed, self.permute_coordinates
+        return SpaceProblem(self.space, truncation, *rest)
 
     @property
     def a_dagger(self) -> float:
@@ -145,13 +153,17 @@ class SpaceProblem(RateProblem):
         """Over the terms that the targets have, so that it is a true lower bound."""
         if not INPUT_LAWS[self.inputs].is_independent:
             return None
-        return risk_floor(self.a_dagger, observations, noise, self.terms)
+        variances = variances_of(self.space, kept_blocks(self.space, self.truncation))
+        return floor_of(variances, observations, noise)
 
     def target(self, seed: int, repeat: int) -> Target:
-        """A repeat has its own order of channels, if asked for, and its own smooth importance."""
+        """A repeat has its own order of coordinates, if asked for, and its own importance."""
         space = self.space
         rng = np.random.default_rng(derive_seed(seed, "channels", repeat))
-        fixed = SPACES[space.kind](rng.permutation(space.a) if self.permute_channels else space.a)
+        a = rng.permutation(space.a) if self.permute_channels else space.a
+        if self.permute_coordinates:  # whole tokens move, so that interactions stay what they are
+            a = rng.permuted(a, axis=0)[:, rng.permutation(a.shape[1])]
+        fixed = SPACES[space.kind](a, interactions=space.interactions)
         drawn: Space = fixed
         if isinstance(space, Piecewise):
             own_seed = derive_seed(seed, "importance", repeat)
@@ -169,23 +181,21 @@ class SpaceProblem(RateProblem):
         """
         blocks = kept_blocks(self.space, self.truncation)
         block_of = ordered_terms(self.space, blocks)[1]
-        energy = np.bincount(block_of, term_variances(self.a_dagger, self.terms))
-        window = self.space.a.shape[1]
-        places, used = blocks.active % window, blocks.levels > 0
-        first = np.where(used, places, window).min(axis=1, initial=window)
-        last = np.where(used, places, -1).max(axis=1, initial=-1)
+        energy = np.bincount(block_of, variances_of(self.space, blocks))
+        window, (first, last) = self.space.a.shape[1], token_spans(self.space, blocks)
         kinds = {
             "centre": (first == last) & (first == window // 2),
             "other_additive": (first == last) & (first != window // 2),
             "interactions": first < last,
         }
-        total = energy[used.any(axis=1)].sum() or 1.0  # the constant has no variance
+        total = energy[first <= last].sum() or 1.0  # the constant has no variance
         return {name: float(energy[kind].sum() / total) for name, kind in kinds.items()}
 
     def is_short(self, observations: int, noise: float) -> bool:
         """Whether the terms that are cut off would matter to a sample of this size."""
         least = risk_floor(self.a_dagger, observations, noise)
-        return cut_energy(self.a_dagger, self.terms) >= CUT_SHARE * least
+        cut = energy_beyond(self.space, kept_blocks(self.space, self.truncation))
+        return cut >= CUT_SHARE * least
 
     def cautions(self, largest: int, outputs: int, noise: float) -> list[str]:
         space, notes = self.space, []

@@ -6,6 +6,9 @@ frequencies with 2^(s−1) ≤ |r| < 2^s. Truncation at T keeps the blocks with 
 Term k = 1, 2, … is Gaussian with variance λ_k = max(k, 2)^(−p)/(ζ(p) − 1), p = 2a† + 1. That is as
 rough as the space allows, and the target's expected variance is 1 before truncation. The floor is
 the risk that no estimator can beat under that law.
+
+A space may fix the share of interactions. Terms of several tokens, and the others, then form two
+such series, each ranked on its own and scaled by its share.
 """
 
 import math
@@ -55,10 +58,10 @@ def _smoothness_array(a: ArrayLike) -> Floats:
     array = real_array("a", a).copy()
     if array.size == 0:
         raise InputError("a is empty; give at least one smoothness")
-    if not (valid := np.isfinite(array) & (array > 0)).all():
-        raise InputError(
-            f"a holds {array[~valid].flat[0]:g}; smoothness must be finite and above 0"
-        )
+    if not (valid := array > 0).all():
+        raise InputError(f"a holds {array[~valid].flat[0]:g}; smoothness must be above 0")
+    if np.isinf(array).all():
+        raise InputError("a is inf everywhere, which leaves no coordinate; make one finite")
     return array
 
 
@@ -67,6 +70,7 @@ class Space(ABC):
 
     kind: str
     a: Floats
+    interactions: float | None = None
 
     @abstractmethod
     def combine_gamma(self, left: Floats, right: Floats) -> Floats:
@@ -92,7 +96,8 @@ class Space(ABC):
 
     def to_arrays(self) -> dict[str, Any]:
         """What a target's file holds of its space."""
-        return {"space": self.kind, "a": self.a}
+        share = {} if self.interactions is None else {"interactions": self.interactions}
+        return {"space": self.kind, "a": self.a} | share
 
     def checked_inputs(self, x: ArrayLike) -> Floats:
         x, window = np.ascontiguousarray(real_array("x", x)), 2 * self.radius + 1
@@ -123,7 +128,7 @@ class Space(ABC):
 class FixedSpace(Space):
     """`a[c, V + j]` is the smoothness of channel c at offset j, for j in −V..V."""
 
-    def __init__(self, a: ArrayLike) -> None:
+    def __init__(self, a: ArrayLike, *, interactions: float | None = None) -> None:
         array = _smoothness_array(a)
         if array.ndim != 2 or array.shape[1] % 2 == 0:
             raise InputError(
@@ -132,16 +137,27 @@ class FixedSpace(Space):
             )
         array.flags.writeable = False
         self.a = array
+        if interactions is not None:
+            check_real("interactions", interactions, 0, 1)
+            if np.isfinite(array).any(axis=0).sum() < 2:
+                raise InputError("interactions need two tokens; give a finite a to another")
+            self.interactions = float(interactions)
 
     @classmethod
     def from_offsets(
-        cls, a: Sequence[float], *, radius: int | None = None, channels: int = 1
+        cls,
+        a: Sequence[float],
+        *,
+        radius: int | None = None,
+        channels: int = 1,
+        interactions: float | None = None,
     ) -> Self:
         """The space whose first channel has smoothness `a` at offsets 0, +1, −1, +2, …
 
         Any other coordinate, on channel c = 1, 2, … at place k = 1, 2, … of that order, is
         smoother. With e = max(1, c·k − len(a)) it gets max(a) + 1.5·e in a mixed space, and
-        10·max(a)·e² in an anisotropic one, where it lowers a† a little.
+        10·max(a)·e² in an anisotropic one, where it lowers a† a little. An a of inf leaves its
+        coordinate out of the targets, and so every unlisted one too.
         """
         listed = _smoothness_array(a)
         if listed.ndim != 1:
@@ -154,14 +170,15 @@ class FixedSpace(Space):
         excess = np.maximum(1, np.arange(1, channels + 1)[:, None] * ranks - len(listed))
         full = cls._smoother(listed.max(), excess.astype(np.float64))
         full[0, ranks <= len(listed)] = listed[ranks[ranks <= len(listed)] - 1]
-        return cls(full)
+        return cls(full, interactions=interactions)
 
     @staticmethod
     @abstractmethod
     def _smoother(smoothest: float, excess: Floats) -> Floats: ...
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.a.tolist()})"
+        share = "" if self.interactions is None else f", interactions={self.interactions}"
+        return f"{type(self).__name__}({self.a.tolist()}{share})"
 
 
 class Mixed(FixedSpace):
@@ -170,6 +187,8 @@ class Mixed(FixedSpace):
     Arguments:
         a: The smoothness of each coordinate, as (channels, 2V+1) for the offsets −V..V. For a flat
             list in the order 0, +1, −1, …, use `Mixed.from_offsets`.
+        interactions: The share of the targets' expected variance in terms of two or more tokens.
+            By default the smoothness decides it.
     """
 
     kind = "mixed"
@@ -192,6 +211,8 @@ class Anisotropic(FixedSpace):
     Arguments:
         a: The smoothness of each coordinate, as (channels, 2V+1) for the offsets −V..V. For a flat
             list in the order 0, +1, −1, …, use `Anisotropic.from_offsets`.
+        interactions: The share of the targets' expected variance in terms of two or more tokens.
+            By default the smoothness decides it.
     """
 
     kind = "anisotropic"
@@ -295,13 +316,45 @@ def cut_energy(a_dagger: float, terms: int) -> float:
     return float(zeta(2 * a_dagger + 1, terms + 1) / zeta(2 * a_dagger + 1, 2))
 
 
+def token_spans(space: Space, blocks: Blocks) -> tuple[Integers, Integers]:
+    """The first and the last place in the window that each block reads."""
+    window = space.a.shape[1]
+    places, used = blocks.active % window, blocks.levels > 0
+    first = np.where(used, places, window).min(axis=1, initial=window)
+    return first, np.where(used, places, -1).max(axis=1, initial=-1)
+
+
+def variances_of(space: Space, blocks: Blocks) -> Floats:
+    """Of each coefficient of a random target, in the order of `ordered_terms`."""
+    variances = term_variances(space.a_dagger, int(blocks.sizes.sum()))
+    if (share := space.interactions) is None:
+        return variances
+    joint = np.less(*token_spans(space, blocks))[ordered_terms(space, blocks)[1]]
+    places = np.where(joint, joint.cumsum(), (~joint).cumsum() - 1)  # place 0 is the constant's
+    return np.where(joint, share, 1 - share) * variances[places]
+
+
+def energy_beyond(space: Space, blocks: Blocks) -> float:
+    """The expected variance that a truncation to these blocks cuts off."""
+    share, sizes = space.interactions or 0.0, blocks.sizes
+    joint = 0 if space.interactions is None else sizes[np.less(*token_spans(space, blocks))].sum()
+    single, several = (cut_energy(space.a_dagger, int(k)) for k in (sizes.sum() - joint, joint + 1))
+    return (1 - share) * single + share * several
+
+
+def floor_of(variances: Floats, observations: float, noise: float) -> float:
+    v = noise**2 / observations
+    return float((variances * v / (variances + v)).sum())
+
+
 def risk_floor(
     a_dagger: float, observations: float, noise: float, terms: int | None = None
 ) -> float:
     """The least average risk that any estimator can have: Σ λ_k·v/(λ_k + v), v = σ²/observations.
 
-    It assumes targets of expected variance 1, as a sweep draws them. `sample_target` scales its
-    draw to norm 1 instead, so for such a target call `target.risk_floor(observations, noise)`.
+    It assumes targets of expected variance 1, as a sweep draws them, with no fixed share of
+    interactions. `sample_target` scales its draw to norm 1 instead, so for such a target call
+    `target.risk_floor(observations, noise)`.
 
     Arguments:
         a_dagger: The space's effective smoothness a†.
@@ -315,8 +368,7 @@ def risk_floor(
     if terms is not None:
         check_integer("terms", terms, 1, MAX_TERMS)
     v = noise**2 / observations
-    variances = term_variances(a_dagger, terms or _SUMMED_TERMS)
-    floor = float((variances * v / (variances + v)).sum())
+    floor = floor_of(term_variances(a_dagger, terms or _SUMMED_TERMS), observations, noise)
     if terms is not None:
         return floor
     # The far terms as an integral over log k, out to where λ is negligible beside v.

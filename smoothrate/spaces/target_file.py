@@ -28,7 +28,8 @@ def _check_importance(stored: Mapping[str, Any], own: Any) -> None:
 
 def _space(stored: Mapping[str, Any], own: Any) -> Space:
     kind = stored["space"].item()
-    ranked = SPACES[kind.removeprefix("piecewise ")](stored["a"])
+    share = stored["interactions"].item() if "interactions" in stored else None
+    ranked = SPACES[kind.removeprefix("piecewise ")](stored["a"], interactions=share)
     name = stored["importance"].item() if kind.startswith("piecewise ") else None
     if name is None:
         return ranked

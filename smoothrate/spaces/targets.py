@@ -18,10 +18,10 @@ from smoothrate.spaces.fourier import FourierBasis
 from smoothrate.spaces.smoothness import (
     Space,
     check_space,
+    floor_of,
     kept_blocks,
     ordered_terms,
-    risk_floor,
-    term_variances,
+    variances_of,
 )
 
 MAX_VALUES = 2**30  # numbers in one array of inputs or frequencies
@@ -97,9 +97,10 @@ class Target:
             noise: The standard deviation σ of the noise.
         """
         check_real("noise", noise, 0, strict=True)
-        a_dagger, terms = self.space.a_dagger, len(self.terms)
-        scale = math.sqrt(np.mean(self.coefficients**2 / term_variances(a_dagger, terms)))
-        return scale**2 * risk_floor(a_dagger, observations, noise / (scale or 1.0), terms)
+        check_real("observations", observations, 0, strict=True)
+        drawn = (variances := variances_of(self.space, self.blocks)) > 0
+        scale = np.mean(self.coefficients[drawn] ** 2 / variances[drawn])
+        return floor_of(scale * variances, observations, noise)
 
     def _block_norm(self, block: int) -> float:
         """On a grid that is exact for even p ≤ 16, or on Sobol points where it is too large."""
@@ -195,12 +196,10 @@ def _power_sum(values: Floats, power: float) -> float:
 def draw_target(
     space: Space, truncation: float, seed: int, p: float = 2, theta: float = math.inf
 ) -> Target:
-    """A draw from the law of `term_variances` at its own scale, which is what the floor assumes."""
-    terms = int(kept_blocks(space, truncation).sizes.sum())
-    normal = np.random.default_rng(seed).standard_normal(terms)
-    return Target(
-        space, truncation, normal * np.sqrt(term_variances(space.a_dagger, terms)), p, theta
-    )
+    """A draw from the law of `variances_of` at its own scale, which is what the floor assumes."""
+    variances = variances_of(space, kept_blocks(space, truncation))
+    normal = np.random.default_rng(seed).standard_normal(len(variances))
+    return Target(space, truncation, normal * np.sqrt(variances), p, theta)
 
 
 def sample_target(

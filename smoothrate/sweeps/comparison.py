@@ -47,7 +47,8 @@ class PresetSweeps(Experiment):
         parts = {name: sweep.config() for name, sweep in self.sweeps.items()}
         for config in parts.values():
             del config["kind"]
-        return {"kind": KIND, "preset": self.preset, "parts": parts}
+        earlier = (self._found or {}).get("parts", {})  # the suite may be run a problem at a time
+        return {"kind": KIND, "preset": self.preset, "parts": earlier | parts}
 
     def records(self) -> Values:
         return {}

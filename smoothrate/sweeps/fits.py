@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, replace
 from numbers import Real
 from pkgutil import resolve_name
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -145,6 +145,15 @@ class Fitted:
         return f"Fitted(n={self.task.n}, risk={self.risk:.4g})"
 
 
+class Drawn(NamedTuple):
+    sampler: Sampler
+    task: Task
+    x: Floats
+    y: Floats
+    fresh: Floats  # test inputs
+    truth: Floats
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fit:
     draws: Draws
@@ -184,19 +193,23 @@ class Fit:
             reach=space.reach if isinstance(space, Piecewise) else 0,
         )
 
-    def perform(self, device: str) -> tuple[Fitted, Outcome]:
-        draws, start = self.draws, time.perf_counter()
-        sampler = self.sampler.open()
+    def draw(self, device: str) -> Drawn:
+        draws, sampler = self.draws, self.sampler.open()
         if isinstance(sampler, TargetSampler):
             sampler = replace(sampler)  # so that its table of terms is freed with this fit
         task, tests = self._task(sampler, device), math.ceil(draws.test_points / draws.outputs)
         with seeded(self._seed("sample")):  # a user's input law may use the global generators
             x, y = sampler.sample(self.n, draws.outputs, draws.noise or 0, self._seed("sample"))
             fresh, truth = sampler.test_sample(tests, draws.outputs, self._seed("test"))
+        return Drawn(sampler, task, x, y, fresh, truth)
+
+    def perform(self, device: str) -> tuple[Fitted, Outcome]:
+        start = time.perf_counter()
+        sampler, task, x, y, fresh, truth = self.draw(device)
         with seeded(task.seed, device):
             estimator = self.factory.open()(task)
             estimator.fit(x, y)
-            risk = _risk(estimator.predict(fresh), truth)
+            risk = risk_of(estimator.predict(fresh), truth)
         outcome: Outcome = {
             "status": "ok",
             "risk": risk,
@@ -221,7 +234,7 @@ class Fit:
             return {"status": "diverged", "reason": str(error)}
 
 
-def _risk(predicted: object, truth: Floats) -> float:
+def risk_of(predicted: object, truth: Floats) -> float:
     predictions = np.asarray(predicted, dtype=np.float64)
     if predictions.shape not in (truth.shape, truth.squeeze().shape):
         raise ValueError(f"predict returned {predictions.shape}; return {truth.shape}")

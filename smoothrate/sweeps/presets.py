@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,8 +24,9 @@ from smoothrate.estimators.factories import FROM_TORCH, Values
 from smoothrate.estimators.options import PLAIN_LOOP
 from smoothrate.spaces.piecewise_report import piecewise_figures, rival_table
 from smoothrate.sweeps.analysis import Curves, Parts
-from smoothrate.sweeps.report import draw_ratios
-from smoothrate.sweeps.settings import Settings
+from smoothrate.sweeps.report import draw_ratios, styles_of
+from smoothrate.sweeps.settings import SPACE_SETTINGS, TARGET_SETTINGS, Settings
+from smoothrate.sweeps.suite import PROBLEMS, Scores, form, with_shipped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,7 +68,7 @@ def ladder_extras(parts: Parts) -> Extras:
     figure = new_figure(10, 5.6)
     rungs, ablation = figure.subplots(1, 2, sharey=True)
     steps = [(parts[part], name, label) for part, name, label in _STEPS if name in parts[part]]
-    styles = {name: index for index, name in enumerate(parts[RUNGS])}
+    styles = styles_of(parts[RUNGS])
     for index, (result, name, label) in enumerate(steps, len(styles) - 2):
         style = styles[name] if result is parts[RUNGS] else index  # a rung looks the same in both
         draw_curve(ablation, label, result[name], style, result.floors)
@@ -143,7 +144,7 @@ def smoothness_extras(parts: Parts) -> Extras:
                 linestyle="none",
                 markerfacecolor="white" if side else None,
                 label=f"{named(name, curve)}, {kind}",
-                **curve_style(index),
+                **curve_style(styles_of(estimators)[name]),
             )
     axes.set(xlabel="predicted exponent 2a†/(2a†+1)", ylabel="measured exponent, with 95% interval")
     axes.legend(frameon=False, fontsize=8.5, loc="upper left")
@@ -194,9 +195,10 @@ def _dimension_figure(parts: Parts) -> "Figure":
     )
     for (above, below), (label, results, places) in zip(panels.T, series, strict=True):
         below.axhline(results[0].spec.space.exponent, color="black", linestyle=":", label="theory")
-        for index, (name, curve) in enumerate(_estimators(parts).items()):
+        for name, curve in (estimators := _estimators(parts)).items():
             if all(name in result for result in results):
-                curves, style = [result[name] for result in results], curve_style(index)
+                curves = [result[name] for result in results]
+                style = curve_style(styles_of(estimators)[name])
                 above.plot(places, [*map(_mean_height, curves)], markersize=5, **style)
                 _draw_exponents(below, places, curves, label=named(name, curve), **style)
         above.grid(True, alpha=0.25)
@@ -317,6 +319,24 @@ def _piecewise() -> Preset:
     )
 
 
+def suite_extras(parts: Parts) -> Extras:
+    card = Scores({name: Curves(*with_shipped(name, part)) for name, part in parts.items()})
+    figure = new_figure(7, 4.2)
+    card.draw(figure.subplots())
+    scores = {name: asdict(score) for name, score in card.items()}
+    return Extras({"suite": figure}, [repr(card)], {"suite": card.title, "scores": scores})
+
+
+def _suite(quick: bool) -> Preset:
+    rest = form(quick) | {"estimators": ("transformer-trained",)}
+    return Preset(
+        parts={name: problem | rest for name, problem in PROBLEMS.items()},
+        fixed=(*SPACE_SETTINGS, *TARGET_SETTINGS, "outputs", "noise", "sizes"),
+        question="How near the least possible risk does each estimator come, on seven problems?",
+        extras=suite_extras,
+    )
+
+
 PRESETS = {
     "default": Preset(parts={"": {}}),
     "quick": Preset(parts={"": {"sizes": (256, 1024, 4096), "repeats": 5}}),
@@ -324,4 +344,6 @@ PRESETS = {
     "smoothness": _smoothness(),
     "dimension": _dimension(),
     "piecewise": _piecewise(),
+    "suite": _suite(quick=False),
+    "suite-quick": _suite(quick=True),
 }

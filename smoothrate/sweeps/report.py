@@ -1,5 +1,7 @@
 """A sweep's tables, figures and files, built from its records alone."""
 
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import (
+    COLOURS,
     literal,
     new_figure,
     plain_text,
@@ -28,6 +31,7 @@ from smoothrate.curves.curve import (
     named,
     trouble_lines,
 )
+from smoothrate.estimators.factories import BUILT_IN
 from smoothrate.spaces.piecewise import Piecewise
 from smoothrate.spaces.piecewise_report import attention_figure
 from smoothrate.spaces.random_targets import SpaceProblem
@@ -41,11 +45,24 @@ if TYPE_CHECKING:
 
 COLUMN = (3.4, 3.7)  # inches: one column of a journal
 _SHOWN_HEADS = 8
+_FIRST_STYLED = ("transformer-trained", "transformer", "ridge", "splines", "transformer-stock")
+_BUILT_IN_STYLES = {name: k for k, name in enumerate(dict.fromkeys([*_FIRST_STYLED, *BUILT_IN]))}
+_SPARE_STYLES = len(COLOURS) - len(BUILT_IN)
+
+
+def styles_of(names: Iterable[str]) -> dict[str, int]:
+    """An estimator's style follows from its name, so that it is the same in every figure."""
+    styles = {name: _BUILT_IN_STYLES.get(name, -1) for name in names}
+    for name in sorted(name for name, style in styles.items() if style < 0):
+        first = zlib.crc32(name.encode())
+        spare = [len(BUILT_IN) + (first + k) % _SPARE_STYLES for k in range(_SPARE_STYLES)]
+        styles[name] = next((s for s in spare if s not in styles.values()), len(styles) + first)
+    return styles
 
 
 def draw_risks(result: Curves, axes: "Axes", legend: bool = True) -> None:
     sizes = result.sizes.astype(float)
-    for index, (name, curve) in enumerate(result.items()):
+    for (name, curve), index in zip(result.items(), styles_of(result).values(), strict=True):
         draw_curve(axes, named(name, curve), curve, index)
     heights = np.array([column_of(curve, "risk") for curve in result.values()])
     if result.floors is not None:
@@ -65,7 +82,7 @@ def draw_risks(result: Curves, axes: "Axes", legend: bool = True) -> None:
 
 
 def draw_ratios(result: Curves, axes: "Axes", legend: bool = True) -> None:
-    for index, (name, curve) in enumerate(result.items()):
+    for (name, curve), index in zip(result.items(), styles_of(result).values(), strict=True):
         draw_curve(axes, named(name, curve), curve, index, result.floors)
     finish_ratios(axes)
     if legend:
@@ -136,6 +153,7 @@ def _opening(result: Curves) -> str:
         text += f" Theory gives the exponent {result.theory_exponent:.3f}{floor}."
     if isinstance(problem, SpaceProblem):
         token = "top-ranked" if isinstance(problem.space, Piecewise) else "centre"
+        token = "roughest" if problem.permute_coordinates else token
         text += (
             " Of the targets' expected variance, {centre:.1%} is in the {token} token alone, "
             "{other_additive:.1%} in other single tokens and {interactions:.1%} in interactions."
@@ -183,8 +201,9 @@ def _risk_table(result: Curves) -> str:
 def _diagnostics(result: Curves) -> list[str]:
     fits = [record for record in result.records.values() if record["status"] == "ok"]
     notes = [] if fits else ["No fit succeeded."]
-    if fits and isinstance(result.spec.problem, SpaceProblem):
-        norm, sup = np.median([(fit["target_norm"], fit["target_sup"]) for fit in fits], axis=0)
+    sizes = [(fit["target_norm"], fit["target_sup"]) for fit in fits if "target_norm" in fit]
+    if sizes and isinstance(result.spec.problem, SpaceProblem):
+        norm, sup = np.median(sizes, axis=0)
         notes.append(
             f"A target has {result.spec.problem.terms:,} terms. The median norm ρ is {norm:.3g} "
             f"and the median sup|F| on the test inputs {sup:.3g}: in the unit ball, the noise "

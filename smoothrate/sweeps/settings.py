@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 KIND = "smoothrate"
 # What a space holds itself, and what else only a space of random targets has a use for.
-SPACE_SETTINGS = ("space", "a", "piecewise", "importance", "gap", "beta", "radius", "channels")
-TARGET_SETTINGS = ("truncation", "permute_channels", "inputs")
+SPACE_SETTINGS = (
+    "space", "a", "interactions", "piecewise", "importance", "gap", "beta", "radius", "channels"
+)  # fmt: skip
+TARGET_SETTINGS = ("truncation", "permute_channels", "permute_coordinates", "inputs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +17,9 @@ class Settings:
     space: str = "mixed"
     """mixed (γ = Σ a·s) or anisotropic (γ = max a·s)."""
     a: tuple[float, ...] = (1.0, 2.5, 4.0)
-    """Smoothness of offsets 0, +1, -1, +2, … on the first channel."""
+    """Smoothness of offsets 0, +1, -1, +2, … on the first channel; inf leaves one out."""
+    interactions: float | None = None
+    """The share of the variance in terms of several tokens; by default --a decides it."""
     piecewise: bool = False
     """Sort each window by importance, which an extra channel carries; --a is then by rank."""
     importance: str = "level"
@@ -30,6 +34,8 @@ class Settings:
     """Numbers in a token. Added ones are smoother."""
     permute_channels: bool = False
     """Shuffle the channels in each repeat, so that only ridge knows which matter."""
+    permute_coordinates: bool = False
+    """Shuffle the places in the window too, and each token's channels apart."""
     inputs: str = "uniform"
     """uniform, beta (skewed and independent) or markov (neighbouring tokens are correlated)."""
     outputs: int = 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smoothrate import upgrade
 from smoothrate._runkit.checks import (
@@ -141,13 +141,20 @@ class Spec:
         return {"kind": KIND, **self.draws.to_config(), **own, **outgrown}
 
 
+def _with_infinity(a: Any) -> Any:
+    """A config has null for a coordinate that is left out."""
+    if isinstance(a, tuple):
+        return tuple(map(_with_infinity, a))
+    return math.inf if a is None else a
+
+
 def space_of(settings: Settings) -> Space:
     """The space that flags or a config describe. `a` is in the order of `--a`, or a whole array."""
     check_choice("space", settings.space, SPACES)
     check_flag("piecewise", settings.piecewise)
-    kind, a = SPACES[settings.space], settings.a
+    kind, a, share = SPACES[settings.space], _with_infinity(settings.a), settings.interactions
     if isinstance(a, tuple) and a and isinstance(a[0], tuple):
-        space = kind(a)
+        space = kind(a, interactions=share)
         shape = space.radius, space.channels
         if settings.radius is not None and (settings.radius, settings.channels) != shape:
             raise InputError(
@@ -155,7 +162,9 @@ def space_of(settings: Settings) -> Space:
                 "too".format(*shape)
             )
     else:
-        space = kind.from_offsets(a, radius=settings.radius, channels=settings.channels)
+        space = kind.from_offsets(
+            a, radius=settings.radius, channels=settings.channels, interactions=share
+        )
     if settings.piecewise:
         check_choice("importance", settings.importance, IMPORTANCES)
         return Piecewise(space, settings.importance, gap=settings.gap, beta=settings.beta)
@@ -206,7 +215,10 @@ def _default_truncation(space: Space, largest: int, outputs: int, noise: float) 
             f"a† = {space.a_dagger:g} at n = {largest:,} needs over {MAX_TERMS:,} "
             "terms, too many for memory; use smaller sizes, more noise or a smoother space"
         )
-    return truncation_for(space, max(terms, min(room, _CHEAP_TERMS)))
+    truncation = truncation_for(space, max(terms, min(room, _CHEAP_TERMS)))
+    while SpaceProblem(space, truncation).is_short(largest * outputs, noise):  # one of two series
+        truncation += space.a_dagger / 2
+    return truncation
 
 
 _Request = tuple[Settings, RateProblem, tuple[int, ...]]  # with its problem and its sizes
@@ -220,6 +232,7 @@ def _on_space(values: Values, space: Space | None, stored: Spec | None) -> _Requ
     check_real("a†", space.a_dagger, 0.05, 50)
     check_real("noise", asked.noise, 1e-6, 1e6)
     check_flag("permute_channels", asked.permute_channels)
+    check_flag("permute_coordinates", asked.permute_coordinates)
     sizes = _checked_sizes(asked, space.radius, space.channels)
     if isinstance(space, Piecewise):  # each output's window is sorted apart
         sorted_values = sizes[-1] * asked.outputs * space.a.size
@@ -227,7 +240,9 @@ def _on_space(values: Values, space: Space | None, stored: Spec | None) -> _Requ
     if (truncation := asked.truncation) is None:
         truncation = _default_truncation(space, sizes[-1], asked.outputs, asked.noise)
     check_real("truncation", truncation, 0, strict=True)
-    problem = SpaceProblem(space, truncation, asked.permute_channels, asked.inputs, listed)
+    problem = SpaceProblem(
+        space, truncation, asked.permute_channels, asked.inputs, listed, asked.permute_coordinates
+    )
     return asked, problem, sizes
 
 

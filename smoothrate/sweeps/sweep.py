@@ -205,19 +205,25 @@ class Sweep(Experiment):
             for name, source in self.sources.items()
         ]
 
-    def review(self, perform: Perform) -> None:
-        finished, stored = self._finished(), self._stored_fits()
+    def _check_problem(self, perform: Perform, finished: dict[Key, Record]) -> None:
+        """Refuse another problem of the user's than the stored one. A new one is noted."""
         if self._marks is not None and finished:
             is_same = is_stored_problem(self.folder, self._marks, finished.values())
             if is_same is None:
-                is_same = any(fits.smallest_repeats(perform) for fits in stored)
+                is_same = any(fits.smallest_repeats(perform) for fits in self._stored_fits())
             if not is_same:
                 raise InputError(
                     f"{self.folder} holds fits of another target, input law or data set; "
                     "give another out"
                 )
+        if self._marks is not None and not (finished and (self.folder / PROBLEM).exists()):
+            kept = {"identities": self._marks.hashes.current, "draws": self._marks.draws}
+            write_json(self.folder / PROBLEM, kept)
+
+    def review(self, perform: Perform) -> None:
+        self._check_problem(perform, finished := self._finished())
         growing = {key.estimator for key in self._keys() if key not in finished}
-        for fits in stored:
+        for fits in self._stored_fits():
             refit = fits.name in self.refit
             # A finished curve of a built-in stands, whichever release made it.
             if refit or fits.name in growing or not fits.source.built_in or fits.seem_changed():
@@ -241,12 +247,9 @@ class Sweep(Experiment):
         return Fit(draws=draws, factory=factory, sampler=sampler, n=key.n, repeat=key.repeat)
 
     def prepare_jobs(self) -> list[Job]:
-        spec, finished, marks = self.spec, self._finished(), self._marks
+        spec, finished = self.spec, self._finished()
         for caution in spec.cautions():
             _log.warning("note: %s", caution)
-        if marks is not None and not (finished and (self.folder / PROBLEM).exists()):
-            kept = {"identities": marks.hashes.current, "draws": marks.draws}
-            write_json(self.folder / PROBLEM, kept)
         pending = [key for key in self._keys() if key not in finished]
         paths = {key: target_path(self.folder, spec, key.n, key.repeat) for key in pending}
         firsts = {path: key for key, path in paths.items()}

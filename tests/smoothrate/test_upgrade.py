@@ -57,6 +57,17 @@ def test_a_preset_opens_untouched_and_resumes(stored):
     resume(stored / "preset")
 
 
+def test_submitted_fits_on_a_space_with_interactions_open_and_resume(tmp_path):
+    folder = shutil.copytree(FIXTURES / "submitted", tmp_path / "stored")
+    space, risks = sr.Mixed.from_offsets([1, np.inf, 2], interactions=0.3), []
+    for trial in sr.trials(
+        space, sizes=[16, 32, 64], repeats=1, permute_coordinates=True, out=folder
+    ):
+        risks.append(trial.submit("zero", np.zeros(len(trial.x_test))))
+    assert risks == pytest.approx(sr.load_result(FIXTURES / "submitted").risks("zero")[0])
+    assert not (folder / "superseded").exists()
+
+
 def test_an_approximation_opens_and_resumes(stored):
     written = strict_json(stored / "approximation/result.json")["networks"]
     for kind, curve in sr.load_result(stored / "approximation").items():

@@ -1,8 +1,11 @@
 """The position codes, and sums longer than those in training."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
+from support import FIXTURES
 
 import grokadd as ga
 from grokadd.models.config import POSITIONS
@@ -74,6 +77,15 @@ def test_a_run_scores_and_answers_each_length_up_to_test_digits(tmp_path, no_fig
     assert len(ga.load_run(tmp_path).answer(["999999+1"])) == 1
     with pytest.raises(ga.InputError):
         run.answer(["1000000+1"])
+
+
+def test_a_stored_run_with_coupled_positions_answers_as_it_did():
+    run = ga.load_run(FIXTURES / "coupled")
+    rows = list(csv.DictReader((FIXTURES / "coupled/wrong.csv").read_text().splitlines()))
+    assert list(map(str, run.answer([f"{r['a']}+{r['b']}" for r in rows]))) == [
+        r["reply"] for r in rows
+    ]
+    assert list(run.history[-1]["beyond"]) == ["2d", "3d", "3d, all carry"]
 
 
 @pytest.mark.parametrize(
