@@ -215,7 +215,6 @@ def _with_recipe(request: Request, recipe: Recipe, user: UserCode) -> dict[str, 
     values = {name: value for name, value in recipe.items() if not (user.task and name in TASK)}
     if user.has_foreign_model:
         values.pop("positions", None)
-    if user.has_foreign_model:
         values["optimizer"] = "adamw"  # Muon needs to be told which weights are its own
     if request.get("answer") == "steps":
         values["tokens"] = "digit"

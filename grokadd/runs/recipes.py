@@ -29,7 +29,7 @@ WITHOUT_CELLS: Recipe = {
 PAPER: Recipe = WITHOUT_CELLS | {
     "architecture": "paper",
     "position_spread": 0.5,
-    "embedding_scale": "none",
+    "embedding_scale": "tutorial",  # the reading nearest to their figures; see the study `scale`
     "dropout": 0.1,
     "answer_only": False,
     "precision": "float32",
