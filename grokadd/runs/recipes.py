@@ -156,7 +156,7 @@ LENGTH = (
         "heads": 2,
         "position_spread": 0.5,
         "batch": 64,
-        "steps": 1600,
+        "steps": 4000,
         "lr": 0.01,
         "weight_decay": 0.0,
         "muon_embedding_rate": 1.0,
