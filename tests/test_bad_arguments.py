@@ -93,6 +93,7 @@ def test_nonsense_gets_a_short_refusal(function, good, name, tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_figures", "quick_ending")
 @pytest.mark.parametrize(("function", "good"), CALLS)
 def test_the_good_arguments_are_accepted(function, good, tmp_path, monkeypatch):

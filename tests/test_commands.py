@@ -25,6 +25,7 @@ def modules_loaded_by(*arguments):
     return done.stdout, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_defaults_and_loads_no_numerics(command):
     text, loaded = modules_loaded_by("-m", command, "--help")
@@ -43,11 +44,13 @@ def test_each_command_is_a_subcommand_too(package, capsys):
     assert names[0] in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_sampler_loads_no_torch():
     code = "import smoothrate as sr; sr.sample_data(sr.sample_target(sr.Mixed([[1]]), 4), 9)"
     assert modules_loaded_by("-c", code)[1] & {"numba", "torch"} == {"numba"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags", "words"),
     [
@@ -120,6 +123,7 @@ def numeric_flags():
                 yield command, field.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "name"), list(numeric_flags()))
 def test_every_numeric_flag_refuses_nonsense(command, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -141,6 +145,7 @@ def test_foreign_folders_are_left_alone(command, tmp_path, capsys):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -165,6 +170,7 @@ def imports_in(folder):
                 yield from (alias.name for alias in node.names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["grokadd", "smoothrate/_runkit"])
 def test_only_the_run_kit_is_shared(folder):
     shared = {name.split(".")[1] for name in imports_in(folder) if name.startswith("smoothrate")}

@@ -59,6 +59,7 @@ def commands():
     return sorted({shlex.join([m[1], *shlex.split(m[2], comments=True)]) for m in found if m})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands())
 def test_the_commands_shown_have_flags_that_exist(command):
     package, name, *flags = shlex.split(command)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import numpy as np
+import pytest
 import torch
 from support import FIXTURES, ROOT, run
 from threadpoolctl import threadpool_info
@@ -38,6 +39,7 @@ def use_the_library():
     return result["transformer"].failures, ga.fit_helix(stored.embeddings()).r2 > 0
 
 
+@pytest.mark.slow
 def test_the_callers_state_is_kept_and_the_main_thread_is_not_needed():
     before, pools = callers_state(), threadpool_info()
     assert use_the_library() == ([], True)
@@ -47,6 +49,7 @@ def test_the_callers_state_is_kept_and_the_main_thread_is_not_needed():
         assert thread.submit(use_the_library).result() == ([], True)
 
 
+@pytest.mark.slow
 def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     """A file in each cache folder's place stops even root from writing there."""
     skipped = shutil.ignore_patterns("__pycache__")

@@ -22,6 +22,7 @@ from smoothrate._runkit.presentation import new_figure, save_figure
 RATE = "smoothrate.rate_experiment"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_figures")
 def test_a_fit_that_never_returns_is_named_stopped_and_tried_again(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("smoothrate.sweeps.sweep.PATIENCE", 0.5)

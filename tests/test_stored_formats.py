@@ -40,6 +40,7 @@ def test_a_training_run_opens(stored):
     assert ga.fit_helix(run.embeddings(40)).r2 == pytest.approx(run.history[0]["helix_r2"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes(stored, quick_ending):
     expected = ga.load_run(stored / "addition").history
     (stored / "addition/result.json").unlink()
@@ -100,6 +101,7 @@ def test_a_piecewise_target_opens(stored):
         assert target.space.gap_of(sample["x"]) == pytest.approx(target.space.gap)
 
 
+@pytest.mark.slow
 def test_a_study_and_an_approximation_open(stored):
     design = design_for(stored / "study", "depth", {})
     assert design.held == ("depth", "tokens")

@@ -136,6 +136,7 @@ def loaded(folder, edit=("", "")):
     return runpy.run_path(str(path), run_name="script")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [*HARMLESS, *REAL])
 def test_a_model_under_another_python_is_known_by_what_it_reads(edit, tmp_path):
     config = user_code(None, loaded(tmp_path)["Mine"]).to_config()
@@ -154,6 +155,7 @@ def test_a_file_that_is_edited_after_its_import_does_not_speak_for_the_old_code(
     assert written_identity(old) != written_identity(loaded(tmp_path, REAL["large n"])["Mine"])
 
 
+@pytest.mark.slow
 def test_an_identity_is_alike_in_another_process_and_follows_a_late_import(tmp_path):
     (tmp_path / "script.py").write_text(
         "import threading\n"
@@ -216,6 +218,7 @@ def test_targets_that_are_too_short_for_a_new_size_are_continued(tmp_path):
     assert short == pytest.approx(long[: len(short)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", REAL)
 def test_a_changed_estimators_fits_are_kept_aside_until_it_is_back(edit, tmp_path, caplog):
     def risks(*change, **settings):
@@ -306,6 +309,7 @@ def test_a_problem_is_known_by_what_it_draws(tmp_path):
         sr.measure_rate(sr.Problem.from_data(x, x[:, 0]), {"a": Mean}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("entropy")
 @pytest.mark.parametrize("other_python", [False, True])
 def test_folders_with_hashes_of_files_and_bytecode_keep_their_fits(

@@ -29,6 +29,7 @@ DIALECTS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(ROWS, DIALECTS)
 def test_a_table_written_in_any_dialect_reads_back(tmp_path_factory, rows, dialect):
@@ -44,6 +45,7 @@ PIECES = [*'\n\n\n,,,;\t|"#%-[]{}: .', "1", "0", "2.5", "1,2\n", "1e999", "n,err
 PIECES += ["model", "acc", "Total", '{"n":', "[1,"]
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.text() | st.lists(st.sampled_from(PIECES), min_size=4).map("".join))
 def test_any_text_gives_a_result_or_a_refusal(tmp_path_factory, text):

@@ -183,6 +183,7 @@ def verdict_of(claim, seeds):
     return judge(claim, seeds)["verdict"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("claim", CLAIMS.values(), ids=CLAIMS)
 def test_each_claim_holds_in_the_papers_world_but_not_in_a_flat_one(claim):
     story = {arm: as_published(arm) for arm in claim.arms}

@@ -102,6 +102,7 @@ def test_error_rates_by_simulation():
     assert fractions(["faint circle"])["circle"] >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [40, 47, 100, 200, 400])
 @pytest.mark.parametrize("width", [8, 64])
 def test_the_published_helix_is_accepted_whichever_periods_are_asked_for(count, width):

@@ -51,6 +51,7 @@ def jump(at, width=200):
     return expit(2 * (LONG - at) / width)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chance", [0, 1 / 113, 0.1, 0.5])
 @pytest.mark.parametrize(
     ("train", "test", "kind", "delay"),

@@ -159,6 +159,7 @@ def test_the_measures_tell_a_circuit_from_a_memory_even_on_a_sample_of_the_pairs
     assert fourier_measures(memory, Modular(12, "mul"), noise, trained) == {}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_reports_its_measures(tmp_path, no_figures):
     whole = ga.train(tmp_path / "whole", **TINY, **HERE)
     interrupt(tmp_path / "cut", **TINY)

@@ -109,6 +109,7 @@ def circuit(explainer):
     return explainer.explain(handwritten())
 
 
+@pytest.mark.slow
 def test_ablation_and_attention_find_the_parts_and_not_the_decoy(circuit):
     assert (circuit["accuracy"], circuit["positions"]) == (1, ["a", "b", "n", "=", "c1", "c2"])
     parts = {component_name(part): part for part in circuit["ablation"]}
@@ -148,6 +149,7 @@ def test_patching_follows_a_digit_and_the_carry_to_the_answer(circuit):
     assert patching["a units"]["logit_difference"][1][B] == pytest.approx(10, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_random_model_has_no_findings_though_its_carry_can_be_read(explainer):
     found = explainer.explain(random_model())
     assert np.max(found["probes"]["units carry"]["accuracy"]) > 0.85
@@ -160,6 +162,7 @@ def test_a_random_model_has_no_findings_though_its_carry_can_be_read(explainer):
     ]
 
 
+@pytest.mark.slow
 def test_each_finding_is_dated_to_the_step_at_which_it_was_wired(explainer, circuit):
     first_half = handwritten()
     first_half.layers[1].out.weight.data.zero_()

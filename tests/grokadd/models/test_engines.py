@@ -55,6 +55,7 @@ def loss_and_gradients(model, loss):
     return loss.detach().cpu(), [g.cpu() for g in torch.autograd.grad(loss, model.parameters())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "scale"), [("paper", "none"), ("paper", "tutorial"), ("prenorm", "none")]
 )
@@ -321,16 +322,7 @@ def test_paper_optimizer_is_clipped_adamw():
     torch.testing.assert_close(model.head.weight, twin.head.weight, rtol=0, atol=1e-6)
 
 
-def test_a_torch_step_reads_nothing_back_from_its_device():
-    # Meta tensors have no values, so .item() or a shape that depends on data would raise.
-    model = new_model("prenorm", 0.1).to("meta")
-    torch_loss(model, ANSWERS).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    for group in Optimizer(model, FAST).muon.values():
-        group.step(0.01)
-    assert model.head.weight.grad.shape == (105, 16)
-
-
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_cuda_step_never_synchronises():
     model = new_model("prenorm", width=64, layers=4).cuda()

@@ -46,6 +46,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("branch", "cause"), FAULTS)
 def test_a_fault_is_named_whether_it_is_there_at_first_or_is_learned(branch, cause, tmp_path):
     refused(tmp_path, f"^the model.* {cause}", model=lambda task: Summing(task, branch), **DIGITS)
@@ -114,6 +115,7 @@ def _with(**parts):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -148,6 +150,7 @@ class Placed(nn.Module):
         return self.head(self.gru(torch.cat([self.tokens(tokens), places], -1))[0])
 
 
+@pytest.mark.slow
 def test_any_model_gives_its_token_table_and_is_explained_by_its_layers(
     tmp_path, no_figures, caplog
 ):

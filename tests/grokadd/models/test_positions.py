@@ -37,6 +37,7 @@ def test_rotary_scores_are_those_of_complex_rotation():
     torch.testing.assert_close(found[0][4] @ found[1][1], (q[4] * k[1].conj() * turns).real.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", POSITIONS)
 @pytest.mark.parametrize("architecture", ["paper", "prenorm"])
 def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture):

@@ -53,6 +53,7 @@ def test_an_early_result_is_held_to_what_it_does_record(tmp_path):
         ga.load_run(folder)
 
 
+@pytest.mark.slow
 def test_a_damaged_history_is_reported_and_a_rerun_restores_it(run, caplog):
     whole = (path := run.folder / "metrics.jsonl").read_text()
     for damaged in ("", whole.splitlines()[0], whole[:-9], "[]\n", '{"step": 10}\n{"step": 20}'):
@@ -79,6 +80,7 @@ def test_truncated_tensors_come_from_the_last_checkpoint_and_no_other(run, name,
         ga.load_run(run.folder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_grow_and_outlives_a_damaged_page_of_evaluations(tmp_path):
     def watch(row):
         sizes[row["step"]] = max((tmp_path / "checkpoints").iterdir()).stat().st_size

@@ -67,6 +67,7 @@ def rmsprop(groups):
     return torch.optim.RMSprop(groups, momentum=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [

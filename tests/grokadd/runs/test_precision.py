@@ -38,6 +38,7 @@ def test_the_published_recipes_are_in_float32_and_a_flag_overrides_them():
         resolve({"precision": "float16"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "asked"), [("study", None), ("paper-short", None), ("modular", "bfloat16")]
 )
@@ -49,6 +50,7 @@ def test_the_result_names_the_precision_of_the_products(recipe, asked, device, t
     assert (torch.bfloat16 in seen.types) == (run.result["precision"] == "bfloat16")
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_run_that_changed_devices_names_both_precisions_and_never_used_tf32(tmp_path, request):
     def stop(row):

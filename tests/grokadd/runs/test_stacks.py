@@ -84,6 +84,7 @@ def test_members_of_a_stack_match_single_runs_beside_one_that_diverges(name, dev
         assert member.optimizer.tensors().keys() == alone.optimizer.tensors().keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -134,6 +135,7 @@ def test_dropout_acts_where_the_plain_model_has_it(recipe, count, monkeypatch):
         assert (gradients[name] - parameter.grad).norm() < 1e-4 * parameter.grad.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.02)])
 def test_a_replayed_member_has_the_dropout_of_an_eager_run_alone(precision, tolerance):
@@ -155,6 +157,7 @@ def test_a_replayed_member_has_the_dropout_of_an_eager_run_alone(precision, tole
     assert not torch.equal(stack.network.masks[-1][1], last[1])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_gpu_run_with_dropout_resumes_exactly(tmp_path, no_report):
     def stop(row):
@@ -171,6 +174,7 @@ def test_a_gpu_run_with_dropout_resumes_exactly(tmp_path, no_report):
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_own_code_and_a_given_start_train_on_a_gpu_as_on_a_cpu(tmp_path, no_report):
     class Own(ga.Transformer):
@@ -228,6 +232,7 @@ def test_a_replay_on_stale_inputs_is_noticed_and_leaves_no_trace(caplog):
     assert torch.equal(weights(trainer.model), weights(eager.model))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_failed_capture_is_one_line_and_its_cure_works(tmp_path, monkeypatch, no_report):
     def refuse(*_, **__):

@@ -71,6 +71,7 @@ def test_transformer_stays_near_the_floor(device):
     assert np.mean(risks) < 3 * risk_floor(1, 8192, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "transformer-plain"])
 def test_bounds_on_weights_are_enforced(name):
     estimator, *_ = fitted(

@@ -76,6 +76,7 @@ def test_the_searched_transformer_is_as_good_on_another_interval_as_in_its_own_s
     assert np.mean((wide - truth) ** 2) < 1.3 * np.mean((own - truth) ** 2) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roughest", [1, None], ids=["in a space", "on a user's problem"])
 def test_a_module_is_fitted_alike_as_a_users_and_as_a_built_in(roughest):
     mine = sr.from_torch(lambda task: WindowMLP(task, 64))

@@ -15,6 +15,7 @@ SCHEDULE = spline.Schedule(
 )  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pooling", "remember"), [(0, False), (0, True), (1, True)])
 def test_fused_training_matches_autograd(device, pooling, remember):
     z = np.random.default_rng(0).random((501, 3), np.float32)
