@@ -85,6 +85,8 @@ class ApproximationSpec:
 
     @cached_property
     def domain(self) -> Space:
+        if np.isinf(np.array(self.a, float)).any():
+            raise InputError("a holds inf, which this preset does not take; give a large number")
         return space_of(Settings(**{name: getattr(self, name) for name in _FLAGS}))
 
     @cached_property

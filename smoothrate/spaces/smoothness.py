@@ -330,6 +330,8 @@ def variances_of(space: Space, blocks: Blocks) -> Floats:
     if (share := space.interactions) is None:
         return variances
     joint = np.less(*token_spans(space, blocks))[ordered_terms(space, blocks)[1]]
+    if share and not joint.any():
+        raise InputError("the truncation keeps no term of two tokens; raise it, or lower their a")
     places = np.where(joint, joint.cumsum(), (~joint).cumsum() - 1)  # place 0 is the constant's
     return np.where(joint, share, 1 - share) * variances[places]
 

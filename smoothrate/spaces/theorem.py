@@ -88,7 +88,7 @@ def _gap_condition(first: sp.Expr, second: sp.Expr) -> Condition:
 
 def predict_finite(space: Space, piecewise: bool = False) -> Prediction:
     """α is the largest for which j^α/ā_j ≤ max(1, 1/ā₁) throughout, or 1 if none is positive."""
-    ordered = np.sort(space.a, axis=None)
+    ordered = np.sort(space.a[np.isfinite(space.a)])
     first = _exact(ordered[0])
     if space.kind == "mixed":
         a_dagger = first

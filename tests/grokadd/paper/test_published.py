@@ -23,7 +23,6 @@ def published():
     return list(csv.DictReader((RESULTS / CLAIMS).read_text("utf-8").splitlines()))
 
 
-@pytest.mark.slow
 def test_the_published_verdicts_follow_from_the_records():
     verdicts = [v for s in map(stored, SHOWN) for v in judge_study(s.design, s.outcomes)]
     verdicts, rows = [found for found in verdicts if found["seeds"]], published()
@@ -45,7 +44,6 @@ def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page):
     assert shown == {row["number"]: [row["verdict"]] for row in rows}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("study", "table", "label", "row", "arm", "column", "theirs"),
     [

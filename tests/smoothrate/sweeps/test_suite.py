@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 
 import smoothrate as sr
 from smoothrate.spaces.targets import draw_target
+from smoothrate.spaces.theorem import predict_finite
+from smoothrate.sweeps.analysis import Curves
 from smoothrate.sweeps.spec import resolve
-from smoothrate.sweeps.suite import PROBLEMS, form
+from smoothrate.sweeps.suite import PROBLEMS, form, with_shipped
 
 SPACE = sr.Mixed.from_offsets([1, math.inf, 2], interactions=0.3)
 SMALL = {"sizes": [16, 32, 64], "repeats": 2}
@@ -57,6 +59,12 @@ def test_interactions_have_their_share_of_the_variance():
     assert values.var((1, 2)).mean() - additive == pytest.approx(0.3, rel=0.12)
 
 
+def test_a_left_out_coordinate_does_not_count_and_a_missing_share_is_refused():
+    assert predict_finite(sr.Anisotropic.from_offsets([2, math.inf, 2])).a_dagger == 1
+    with pytest.raises(sr.InputError, match="two tokens"):
+        sr.sample_target(SPACE, truncation=2.5)
+
+
 @pytest.mark.slow
 def test_the_posterior_mean_meets_the_floor_with_interactions(tmp_path, no_figures):
     result = sr.measure_rate(SPACE, ["ridge"], sizes=[1000, 2000, 4000], repeats=20, **HERE)
@@ -87,9 +95,6 @@ def test_the_score_is_a_geometric_mean_beside_the_shipped_fits(tmp_path, no_figu
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_shipped_fits_are_of_todays_draws(problem):
-    from smoothrate.sweeps.analysis import Curves
-    from smoothrate.sweeps.suite import with_shipped
-
     spec = resolve(PROBLEMS[problem] | form(quick=True) | {"estimators": ["knn"]})
     shipped = sr.Result(*with_shipped(problem, Curves(spec, {})))
     given = sr.suite_problems()[problem]
