@@ -6,7 +6,6 @@ from torch import Tensor
 from grokadd.models.config import ModelConfig
 
 _DIGITS = 10  # the tokens below this are digits
-_FIRST_START = 2  # 0 is the start token's, and the answer's leading digit takes one below the start
 
 
 def sinusoidal_positions(length: int, width: int) -> Tensor:
@@ -26,13 +25,13 @@ def coupled_positions(tokens: Tensor, config: ModelConfig, draws: Tensor | None 
 
     Digits of equal significance share a position, and `+` and `=` follow the units. `draws`, one in
     [0, 1) for each row, shift it at random, so that training on short sums uses every position.
+    The shift wraps round, or attention between the table's two ends would never be trained.
     """
     index, is_sign = torch.arange(tokens.shape[1], device=tokens.device), tokens >= _DIGITS
     part = is_sign.cumsum(dim=1)  # 1 for a, 2 for b, and more for the answer
     place = index - (index * is_sign).cummax(dim=1).values  # from 1 within a number
     digits = (part == 1).sum(dim=1, keepdim=True) - 1
-    start = torch.full_like(digits, _FIRST_START)
-    if draws is not None:
-        start += (draws[:, None] * (config.position_count - _FIRST_START - digits)).long()
-    found = start + torch.where(is_sign | (part > 2), digits - place, place - 1)
-    return (found * (index > 0)).clamp(0, config.position_count - 1)
+    ring = config.position_count - 1  # 0 is the start token's
+    shift = 0 if draws is None else (draws[:, None] * ring).long()
+    found = 1 + shift + torch.where(is_sign | (part > 2), digits - place, place - 1)
+    return (1 + found % ring) * (index > 0)

@@ -25,8 +25,8 @@ def test_coupled_digits_of_equal_significance_share_a_position():
     short, longest = coupled_positions(tokens, plan.model).tolist()
     assert short[:13] == [0, 2, 3, 4, 5, 2, 3, 4, 5, 4, 3, 2, 1]
     assert longest[7] == plan.model.position_count - 1
-    shifted = coupled_positions(tokens, plan.model, torch.tensor([0.999, 0.999])).tolist()
-    assert (shifted[0][1:13], shifted[1]) == ([each + 3 for each in short[1:13]], longest)
+    shifted = coupled_positions(tokens, plan.model, torch.tensor([0.6, 0.0])).tolist()
+    assert (shifted[0][:13], shifted[1]) == ([0, 6, 7, 8, 1, 6, 7, 8, 1, 8, 7, 6, 5], longest)
 
 
 def test_rotary_scores_are_those_of_complex_rotation():
@@ -40,13 +40,17 @@ def test_rotary_scores_are_those_of_complex_rotation():
 @pytest.mark.slow
 @pytest.mark.parametrize("positions", POSITIONS)
 @pytest.mark.parametrize("architecture", ["paper", "prenorm"])
-def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture):
+def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture, monkeypatch):
+    for module in ("transformer", "fused.network"):  # each engine draws its own shifts
+        monkeypatch.setattr(
+            f"grokadd.models.{module}.coupled_positions",
+            lambda tokens, config, _: coupled_positions(tokens, config),
+        )
     recipe = resolve(SMALL).recipe | {"architecture": architecture}
     plan = resolve(SMALL | {"positions": positions, "layers": 2}, recipe)
     model = new_model(plan)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    # Coupled sums of the greatest length leave no room for a shift, which engines draw differently.
     batch, plain = plan.task.encode(plan.task.beyond(0)["6d"][:40]), TorchEngine(model)
     mixed = plan.task.encode(stacked(plan.problems("test"))[::50])
     expected = torch.autograd.grad(
