@@ -208,7 +208,9 @@ class Comparison(Mapping[str, Arm]):
         ax.set(
             xlabel="step", ylabel="test accuracy, where b, a was not trained", ylim=(-0.02, 1.02)
         )
-        ax.legend(frameon=False)
+        ax.legend(
+            frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2
+        )
         return ax
 
 
