@@ -86,8 +86,10 @@ def check(chosen: list[Stage], report: Path) -> bool:
     """Run every stage, whatever became of the ones before. Returns whether all passed."""
     report.parent.mkdir(parents=True, exist_ok=True)
     sections, all_passed = ["# The GPU check\n"], True
+    deadline = time.monotonic()
     for stage in chosen:
-        passed, section = run_stage(stage)
+        deadline += stage.seconds  # so a stage also gets the time that earlier ones left over
+        passed, section = run_stage(stage._replace(seconds=deadline - time.monotonic()))
         all_passed &= passed
         sections.append(section)
         report.write_text("\n".join(sections), encoding="utf-8")
