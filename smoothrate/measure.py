@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -93,9 +92,8 @@ class Result(Curves):
         check_flag("ratio", ratio)
         if ratio and self.floors is None:
             raise InputError("this problem has no floor; drop ratio=True")
-        names = tuple(self) if only is None else _chosen("the estimator", only, list(self))
-        shown = Curves(replace(self.spec, estimators=names), self.records)
-        (draw_ratios if ratio else draw_risks)(shown, ax := ax or _new_axes(COLUMN))
+        names = None if only is None else _chosen("the estimator", only, list(self))
+        (draw_ratios if ratio else draw_risks)(self, ax := ax or _new_axes(COLUMN), only=names)
         return ax
 
     def to_latex(self) -> str:

@@ -1,9 +1,9 @@
 """A sweep's tables, figures and files, built from its records alone."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -60,17 +60,24 @@ def styles_of(names: Iterable[str]) -> dict[str, int]:
     return styles
 
 
-def draw_risks(result: Curves, axes: "Axes", legend: bool = True) -> None:
-    sizes = result.sizes.astype(float)
-    for (name, curve), index in zip(result.items(), styles_of(result).values(), strict=True):
-        draw_curve(axes, named(name, curve), curve, index)
-    heights = np.array([column_of(curve, "risk") for curve in result.values()])
+def _draw_curves(result: Curves, axes: "Axes", names: Iterable[str], unit: Any = 1.0) -> None:
+    styles = styles_of(result)
+    for name in names:
+        draw_curve(axes, named(name, result[name]), result[name], styles[name], unit)
+
+
+def draw_risks(
+    result: Curves, axes: "Axes", legend: bool = True, only: Sequence[str] | None = None
+) -> None:
+    sizes, names = result.sizes.astype(float), only or list(result)
+    _draw_curves(result, axes, names)
+    heights = np.array([column_of(result[name], "risk") for name in names])
     if result.floors is not None:
         axes.plot(sizes, result.floors, "k:", label=f"floor: {result.floor_exponent:.3f}")
         heights = np.vstack([heights, result.floors])
     if (exponent := result.theory_exponent) is not None and (heights > 0).any():
         # Theory gives a slope and no height. It is an upper bound, so it is drawn above the best.
-        best = np.fmin.reduce(heights[: len(result)])
+        best = np.fmin.reduce(heights[: len(names)])
         lowest = best if result.floors is None else np.fmax(best, result.floors)
         line = 3 * np.nanmax(lowest * sizes**exponent) * sizes**-exponent
         axes.plot(sizes, line, "--", color="grey", label=f"theory's slope: {exponent:.3f}")
@@ -81,9 +88,10 @@ def draw_risks(result: Curves, axes: "Axes", legend: bool = True) -> None:
         legend_below(axes)
 
 
-def draw_ratios(result: Curves, axes: "Axes", legend: bool = True) -> None:
-    for (name, curve), index in zip(result.items(), styles_of(result).values(), strict=True):
-        draw_curve(axes, named(name, curve), curve, index, result.floors)
+def draw_ratios(
+    result: Curves, axes: "Axes", legend: bool = True, only: Sequence[str] | None = None
+) -> None:
+    _draw_curves(result, axes, only or result, result.floors)
     finish_ratios(axes)
     if legend:
         legend_below(axes)

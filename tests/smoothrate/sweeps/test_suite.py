@@ -133,3 +133,12 @@ def test_an_estimator_keeps_its_colour():
     assert colours("mean", "ridge") == colours("mean") + colours("ridge")
     assert len(set(colours("mean", "ridge"))) == 2
     assert result.to_latex().isascii()
+
+
+def test_a_chosen_curve_keeps_the_exponent_that_ridge_steadied():
+    settings = SMALL | {"repeats": 4, "costly_repeats": 2}
+    estimators = {"ssm": sr.estimator("ssm", steps=1, lr=0.01, weight_decay=0.0), "ridge": "ridge"}
+    result = sr.measure_rate(SPACE, estimators, **settings, **HERE)
+    (curve,) = result.plot(Figure().subplots(), only=["ssm"]).containers
+    assert result["ssm"].paired
+    assert curve.get_label().endswith(f"{result['ssm'].exponent:.3f}")
