@@ -1,7 +1,7 @@
 """The rate experiment from Python: sweeps, the suite and trials, and what they return."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -103,16 +103,12 @@ class Result(Curves):
 
     def to_frame(self) -> "DataFrame":
         """A pandas table with a row for each fit, and a column for each of its `details` too."""
-        try:
-            import pandas
-        except ImportError:
-            raise InputError("to_frame needs pandas; run: pip install pandas") from None
         floors = {n: self.spec.floor(n) for n in self.spec.sizes}
         rows = []
         for key, record in sorted(self.records.items()):
             own = {name: record.get(name) for name in _FRAME_COLUMNS} | {"floor": floors[key.n]}
             rows.append(own | {k: v for k, v in record.get("details", {}).items() if k not in own})
-        return pandas.DataFrame(rows, columns=None if rows else _FRAME_COLUMNS)
+        return data_frame(rows, None if rows else _FRAME_COLUMNS)
 
     def fitted(
         self,
@@ -302,6 +298,13 @@ def _resources(
     )
 
 
+@contextmanager
+def _folder(out: str | PathLike[str] | None) -> Iterator[Path]:
+    """`out`, or else a folder that is deleted afterwards."""
+    with TemporaryDirectory() if out is None else nullcontext(as_path("out", out)) as place:
+        yield Path(place)
+
+
 @documented(Settings, without=SPACE_SETTINGS)
 def measure_rate(
     space: Space | Problem | Values,
@@ -345,9 +348,8 @@ def measure_rate(
     names, factories = _listed(estimators)
     resources = _resources(device, workers, threads, scheduler, fit_timeout)
     values = settings | {"estimators": names}
-    with ExitStack() as stack:
-        place = stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
-        sweep = Sweep(Path(place), values, resources, space, factories, refit)
+    with _folder(out) as folder:
+        sweep = Sweep(folder, values, resources, space, factories, refit)
         check_refit(refit, sweep.sources)
         sweep.run(resources, progress=progress, reported=out is not None)
         return Result(sweep.spec, sweep.records(), sweep)
@@ -414,10 +416,7 @@ def run_suite(
     chosen = _chosen("the problem", list(PROBLEMS) if problems is None else problems, [*PROBLEMS])
     resources = _resources(device, workers, threads, scheduler, fit_timeout)
     parts, flags = PRESETS[preset].parts, {"estimators": names, "seed": seed}
-    with ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(TemporaryDirectory()) if out is None else as_path("out", out)
-        )
+    with _folder(out) as folder:
         sweeps = {
             n: Sweep(folder / n, parts[n] | flags, resources, named=factories) for n in chosen
         }

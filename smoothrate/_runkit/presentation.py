@@ -109,12 +109,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_atomic(path, text.getvalue())
 
 
-def data_frame(rows: Sequence[dict[str, Any]]) -> Any:
+def data_frame(rows: Sequence[dict[str, Any]], columns: Sequence[str] | None = None) -> Any:
     try:
         import pandas
     except ImportError:
         raise InputError("to_frame needs pandas; install it with: pip install pandas") from None
-    return pandas.DataFrame(rows)
+    return pandas.DataFrame(rows, columns=columns)
 
 
 @cache

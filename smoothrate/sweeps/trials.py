@@ -105,11 +105,8 @@ class Submissions(Sweep):
         held = any_finished(self.folder, name)
         if name in BUILT_IN or (held and held["fingerprint"] != _SUBMITTED):
             raise InputError(f"{name!r} is the name of another estimator; submit under a new one")
-        request, has_fits = (
-            self._request | {"estimators": [name]},
-            partial(any_finished, self.folder),
-        )
-        self.spec = spec_for(self.folder, request, self._given, has_fits)
+        request = self._request | {"estimators": [name]}
+        self.spec = spec_for(self.folder, request, self._given, partial(any_finished, self.folder))
         self._check_problem(lambda work: work("cpu"), self._finished())
         write_json(self.folder / CONFIG, self.config())
         self._submitted[name] = {}
@@ -121,9 +118,8 @@ class Submissions(Sweep):
             raise InputError(f"the name is {name!r}; call submit(name, predictions)")
         if hasattr(predictions, "detach"):
             predictions = predictions.detach().cpu().double()
-        if (
-            array := real_array("predictions", predictions)
-        ).squeeze().shape != truth.squeeze().shape:
+        array = real_array("predictions", predictions)
+        if array.squeeze().shape != truth.squeeze().shape:
             raise InputError(f"predictions has shape {array.shape}; give {truth.shape}")
         key, seconds = Key(name, n, repeat), time.perf_counter() - start
         outcome: Values = {"status": "diverged", "reason": "the predictions are not finite"}
