@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from grokadd.models.engines import UNSCORED, pinned_kernels, precision_of, products_in
 from grokadd.models.model import Model
-from grokadd.models.stacked import StackedTransformer
+from grokadd.models.stacked.plain import StackedTransformer
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.task import Problems, Sequences, Task
 from grokadd.training.optimizer import FlatOptimizer, Optimizer

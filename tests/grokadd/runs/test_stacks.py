@@ -13,7 +13,7 @@ from benchmarks.stacks import MOST_LAUNCHES, operations_in_a_step
 from grokadd.comparisons import run_set
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.model import FlatLayout
-from grokadd.models.stacked import StackedTransformer
+from grokadd.models.stacked.plain import StackedTransformer
 from grokadd.models.transformer import Layer
 from grokadd.paper import running
 from grokadd.paper.design import design_for

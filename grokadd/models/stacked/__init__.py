@@ -1,0 +1,1 @@
+"""Several transformers of one shape as one computation, for a GPU."""
