@@ -151,6 +151,7 @@ LENGTH = (
         "answer": "reversed",
         "padded": False,
         "positions": "coupled",
+        "start_position": "coupled",
         "width": 128,
         "layers": 1,
         "heads": 2,

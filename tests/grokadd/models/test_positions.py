@@ -1,6 +1,7 @@
 """The position codes, and sums longer than those in training."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,11 +23,13 @@ def test_coupled_digits_of_equal_significance_share_a_position():
     plan = resolve(SMALL)
     tokens = torch.from_numpy(plan.task.encode(np.array([[653, 49], [10**6 - 1, 1]])).tokens)
     assert tokens[0, :13].tolist() == [13, 6, 5, 3, 10, 0, 4, 9, 11, 2, 0, 7, 0]
+    own = replace(plan.model, start_position="own")
+    assert coupled_positions(tokens, own)[0, :3].tolist() == [0, 2, 3]
     short, longest = coupled_positions(tokens, plan.model).tolist()
-    assert short[:13] == [0, 2, 3, 4, 5, 2, 3, 4, 5, 4, 3, 2, 1]
+    assert short[:13] == [1, 2, 3, 4, 5, 2, 3, 4, 5, 4, 3, 2, 1]
     assert longest[7] == plan.model.position_count - 1
     shifted = coupled_positions(tokens, plan.model, torch.tensor([0.6, 0.0])).tolist()
-    assert (shifted[0][:13], shifted[1]) == ([0, 6, 7, 8, 1, 6, 7, 8, 1, 8, 7, 6, 5], longest)
+    assert (shifted[0][:13], shifted[1]) == ([5, 6, 7, 8, 1, 6, 7, 8, 1, 8, 7, 6, 5], longest)
 
 
 def test_rotary_scores_are_those_of_complex_rotation():
@@ -69,7 +72,7 @@ def test_training_on_short_sums_uses_every_coupled_position():
     with open_engine(model := new_model(plan), 1) as engine:
         model.layers[0].out.weight.data.fill_diagonal_(1)
         engine.summed_loss(plan.task.encode(plan.problems("train")["2d"][:64]), 0).backward()
-    assert model.positions.grad.abs().sum(dim=1).all()
+    assert model.positions.grad[1:].abs().sum(dim=1).all()
 
 
 @pytest.mark.slow
