@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,13 +22,14 @@ _log = logging.getLogger("grokadd.helix")
 
 @dataclass(frozen=True)
 class Flags:
-    """Test number embeddings for a helix: circle, periodic or none, with the evidence."""
+    """Find the periods of number embeddings, and test them for a helix: circle, periodic, none."""
 
     source: Positional[str]
     """A run folder; a .npy, .csv or .safetensors matrix (row a is the number a); or hf:MODEL."""
     periods: tuple[float, ...] = (10,)
-    """Periods T of the circles. For a run modulo p the default is p/k, for each key frequency k.
-    Otherwise the held-out fits by layer use 2, 5, 10 and 100 by default."""
+    """Periods T to fit, with all the evidence; others are searched for anyway. For a run modulo p
+    the default is p/k, for each key frequency k. Otherwise the held-out fits by layer use 2, 5, 10
+    and 100 by default."""
     numbers: int | None = None
     """Use the numbers below this; by default a matrix's every row, and 100 of a model."""
     tensor: str | None = None
@@ -36,11 +37,12 @@ class Flags:
     numbers_in: str | None = None
     """For a matrix: rows or columns; by default rows, and one that looks transposed is refused."""
     layers: bool = False
-    """For a run or hf: fit the first operand's residual stream after each layer too."""
+    """For a run or hf: fit the first operand's residual stream after each layer too. It is implied
+    if the model spells a number in several tokens, which is then read at its last."""
     patch: bool = False
     """For a run or hf: put the fitted helix in the model, to test whether it is used."""
     out: Path | None = None
-    """A folder for the figure and the spectrum; by default nothing is written."""
+    """A folder for the figures, the periods and the spectrum; by default nothing is written."""
     json: bool = False
     """Print JSON."""
     leading_space: bool = False
@@ -153,6 +155,13 @@ def _by_layer(adder: "Adder", flags: Flags, periods: list[float]) -> dict[str, A
     return found
 
 
+def _search(streams: Sequence[Any]) -> dict[str, Any]:
+    from grokadd.geometry.search import find_periods
+    from grokadd.geometry.spectra import MIN_ROWS
+
+    return {"search": asdict(find_periods(streams))} if len(streams[0]) >= MIN_ROWS else {}
+
+
 def _test_run(run: "Run", count: int, flags: Flags, periods: list[float]) -> dict[str, Any]:
     from grokadd.geometry.adders import TaskAdder
     from grokadd.geometry.fit import fit_helix
@@ -163,6 +172,7 @@ def _test_run(run: "Run", count: int, flags: Flags, periods: list[float]) -> dic
     found: dict[str, Any] = {}
     if flags.layers:
         streams = run.operand_streams()[:, :count]
+        found |= _search([run.embeddings()[:count], *streams])
         found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
     if flags.patch:
         found["patching"] = run.patch_helix(periods)
@@ -179,7 +189,7 @@ def _test_matrix(flags: Flags) -> tuple[Any, dict[str, Any]]:
 
     matrix, run, chosen = _open(flags)
     periods = checked_periods(chosen)
-    found = asdict(fit_helix(matrix, periods))
+    found = asdict(fit_helix(matrix, periods)) | _search([matrix])
     if len(matrix) < (flags.numbers or 0):
         raise InputError(
             f"numbers is {flags.numbers}, but the source has {len(matrix)}; give fewer"
@@ -215,10 +225,13 @@ def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[
     (matrix, *streams), found = adder.streams[:, stretch], {}
     if len(matrix) >= 2 * len(periods) + 3:
         found = asdict(fit_helix(matrix, periods))
+        found |= _search([matrix, *streams] if flags.layers else [matrix])
         if flags.layers:
             found["layers"] = [asdict(fit_helix(stream, periods)) for stream in streams]
     found |= {
         "prompt": prompt,
+        "split": int((adder.lengths > 1).sum()),
+        "split_unevenly": bool((adder.lengths[1:] < adder.lengths[:-1]).any()),
         "left_out": count - len(adder.numbers),
         "consecutive": adder.numbers[stretch][[0, -1]].tolist(),
     }
@@ -227,14 +240,21 @@ def _test_language_model(flags: Flags, periods: list[float]) -> tuple[Any, dict[
 
 def main(flags: Flags) -> None:
     from grokadd.geometry.fit import checked_periods
+    from grokadd.geometry.hub import SplitNumbers
     from grokadd.geometry.report import helix_summary, write_files
 
     periods = checked_periods(flags.periods)
     _check_flags(flags)
+    if not _runs_language_model(flags):
+        try:
+            matrix, found = _test_matrix(flags)
+        except SplitNumbers:
+            if flags.tensor is not None:
+                raise
+            _log.warning("note: some numbers take several tokens, so the model is run: --layers")
+            flags = replace(flags, layers=True)
     if _runs_language_model(flags):
         matrix, found = _test_language_model(flags, periods)
-    else:
-        matrix, found = _test_matrix(flags)
     if flags.out is not None:
         write_files(flags.out, matrix, found, flags.source)
     if flags.json:

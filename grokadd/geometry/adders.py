@@ -4,6 +4,7 @@ A language model is loaded through transformers. Code that comes with it never r
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -170,37 +171,58 @@ def prompt_pieces(prompt: str) -> list[str]:
     return [text for text, *_ in parts]
 
 
+def _batches(rows: list[list[int]]) -> list[NDArray[np.intp]]:
+    """The indices of rows that have one length, so that no padding is needed."""
+    lengths = np.array([len(tokens) for tokens in rows])
+    groups = (np.flatnonzero(lengths == length) for length in np.unique(lengths))
+    return [part for each in groups for part in np.array_split(each, -(-len(each) // _BATCH))]
+
+
 class LanguageAdder:
-    """An `Adder` over those numbers below `count` that are one token where `prompt` has a."""
+    """An `Adder` over the numbers below `count`, each read at its last token where `prompt` has a.
+
+    Only numbers of one token are patched, since a longer one would leave its first digits behind.
+
+    Attributes:
+        lengths: How many tokens each of `numbers` takes, with a space that only some have apart.
+    """
 
     def __init__(self, language: LanguageModel, prompt: str, count: int) -> None:
         self._language, self._pieces = language, prompt_pieces(prompt)
-        spelled = {a: self._spell(a) for a in range(count)}
-        whole = {a: tokens for a, tokens in spelled.items() if tokens is not None}
-        # All in one form: a mix of " 10" and " ", "11" could fake a period.
-        contexts = [tuple(tokens[:-1]) for tokens in whole.values()]
-        context = max(dict.fromkeys(contexts), key=contexts.count, default=())
-        self._starts = {a: tokens for a, tokens in whole.items() if tuple(tokens[:-1]) == context}
-        if len(self._starts) < MIN_NUMBERS:
+        spelled = {a: found for a in range(count) if (found := self._spell(a))}
+        if len(spelled) < MIN_NUMBERS:
             raise InputError(
-                f"only {len(self._starts)} of {count} numbers are one token in the prompt, and "
+                f"the tokenizer spells only {len(spelled)} of {count} numbers in the prompt, and "
                 f"the fit needs {MIN_NUMBERS}; try another --prompt or model, or more --numbers"
             )
-        self.numbers, self._position = np.array(list(self._starts)), len(context)
-        self.streams = self._streams(list(self._starts.values()))
-        self._check_causal()
+        rows = [tokens for tokens, _ in spelled.values()]
+        self.numbers, self.streams = np.array(list(spelled)), self._streams(rows)
+        self._position = min(map(len, rows)) - 1  # of the shortest numbers' last token
+        # All in one form, since a patch cannot turn " 10" into " ", "11".
+        self._starts = {
+            a: tokens
+            for a, (tokens, length) in spelled.items()
+            if (len(tokens) - 1, length) == (self._position, 1)
+        }
+        fewest = min(length for _, length in spelled.values())
+        self.lengths = np.array([len(tokens) - 1 - self._position + fewest for tokens in rows])
+        self._check_causal(rows[0], next(row[-1] for row in rows if row[-1] != rows[0][-1]))
 
-    def _spell(self, *numbers: int) -> list[int] | None:
-        """The prompt's tokens, up to the last of `numbers`; None if that is not one token."""
-        pairs = zip(self._pieces, numbers, strict=False)
+    def _spell(self, *numbers: int) -> tuple[list[int], int] | None:
+        """The prompt's tokens up to the last of `numbers`, and how many of them spell that one.
+
+        None if some token of it is unknown, or holds other text too.
+        """
+        pairs, tokenizer = zip(self._pieces, numbers, strict=False), self._language.tokenizer
         text, digits = "".join(f"{piece}{number}" for piece, number in pairs), str(numbers[-1])
-        encoded = self._language.tokenizer(text, return_offsets_mapping=True)
-        for index, (start, stop) in enumerate(encoded["offset_mapping"]):
-            if stop == len(text) and text[start:stop].lstrip(" ") == digits:
-                tokens = list(encoded["input_ids"][: index + 1])
-                is_known = self._language.tokenizer.decode(tokens[-1:]).strip() == digits
-                return tokens if is_known else None
-        return None
+        encoded = tokenizer(text, return_offsets_mapping=True)
+        spans, first_digit = encoded["offset_mapping"], len(text) - len(digits)
+        own = [index for index, (_, stop) in enumerate(spans) if stop > first_digit]
+        if not own or text[spans[own[0]][0] :].lstrip(" ") != digits:
+            return None
+        tokens = list(encoded["input_ids"][: own[-1] + 1])
+        is_known = re.sub(r"\D", "", tokenizer.decode(tokens[own[0] :])) == digits
+        return (tokens, len(own)) if is_known else None
 
     def _before_layer(self, layer: int, visit: Callable[[Tensor], Tensor]) -> Any:
         def hook(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -210,12 +232,15 @@ class LanguageAdder:
 
         return self._language.blocks[layer].register_forward_pre_hook(hook, with_kwargs=True)
 
-    def _streams(self, rows: list[list[int]]) -> Floats:
-        """Through hooks, since the last of a model's own `hidden_states` is after its norm."""
+    def _streams(self, rows: list[list[int]], position: int = -1) -> Floats:
+        """At one position of each row, by default its last.
+
+        Through hooks, since the last of a model's own `hidden_states` is after its norm.
+        """
         blocks, seen = self._language.blocks, []
 
         def keep(stream: Tensor) -> Tensor:
-            seen.append(stream[:, self._position].cpu().double())
+            seen.append(stream[:, position].cpu().double())
             return stream
 
         def keep_output(block: nn.Module, inputs: object, output: Any) -> None:
@@ -225,25 +250,25 @@ class LanguageAdder:
             for layer in range(len(blocks)):
                 stack.enter_context(self._before_layer(layer, keep))
             stack.enter_context(blocks[-1].register_forward_hook(keep_output))
-            for start in range(0, len(rows), _BATCH):
-                self._language.next_logits(rows[start : start + _BATCH])
-        count = len(blocks) + 1
-        return torch.stack([torch.cat(seen[stream::count]) for stream in range(count)]).numpy()
+            for batch in (batches := _batches(rows)):
+                self._language.next_logits([rows[row] for row in batch])
+        count, order = len(blocks) + 1, np.argsort(np.concatenate(batches))
+        return np.stack([torch.cat(seen[stream::count]).numpy()[order] for stream in range(count)])
 
-    def _check_causal(self) -> None:
-        first, second, *_ = self._starts.values()
-        one, other = self._streams([[*first, first[-1]], [*first, second[-1]]])[-1]
+    def _check_causal(self, row: list[int], token: int) -> None:
+        one, other = self._streams([[*row, row[-1]], [*row, token]], -2)[-1]
         if not np.allclose(one, other, rtol=1e-4, atol=1e-5 * np.abs(one).max()):
             raise InputError("this model's tokens see later ones; give a causal language model")
 
     def _problem_tokens(self, a: int, b: int) -> list[int] | None:
         """With the answer last; None if it is split, or a is spelled otherwise than when alone."""
-        tokens = self._spell(a, b, a + b)
-        return tokens if tokens and tokens[: self._position + 1] == self._starts[a] else None
+        tokens, length = self._spell(a, b, a + b) or ([], 0)
+        return tokens if length == 1 and tokens[: self._position + 1] == self._starts[a] else None
 
     def problems(self, rng: np.random.Generator) -> tuple[Numbers, Numbers]:
         kept: list[tuple[int, int, int]] = []
-        for a, other, b in rng.choice(self.numbers, (20 * PAIRS, 3)).tolist():
+        draws = 20 * PAIRS if self._starts else 0
+        for a, other, b in rng.choice(list(self._starts), (draws, 3)).tolist():
             if a != other and self._problem_tokens(a, b) and self._problem_tokens(other, b):
                 kept.append((a, other, b))
             if len(kept) == PAIRS:
@@ -258,15 +283,12 @@ class LanguageAdder:
             [self._problem_tokens(a, b) or [] for a, b in rows.tolist()] for rows in (base, source)
         )
         answers = np.array([tokens[-1] for tokens in answered])
-        lengths = np.array([len(tokens) for tokens in prompts])
         found = Reading(np.empty(len(base)), np.empty(len(base), bool))
-        for length in np.unique(lengths):  # so that no padding is needed
-            alike = np.flatnonzero(lengths == length)
-            for rows in np.array_split(alike, -(-len(alike) // _BATCH)):
-                part = None if patch is None else (patch[0], patch[1][rows])
-                logits = self._patched_logits([prompts[row][:-1] for row in rows], part)
-                found.logits[rows] = logits[np.arange(len(rows)), answers[rows]]
-                found.wins[rows] = logits.argmax(axis=1) == answers[rows]
+        for rows in _batches(prompts):
+            part = None if patch is None else (patch[0], patch[1][rows])
+            logits = self._patched_logits([prompts[row][:-1] for row in rows], part)
+            found.logits[rows] = logits[np.arange(len(rows)), answers[rows]]
+            found.wins[rows] = logits.argmax(axis=1) == answers[rows]
         return found
 
     def _patched_logits(self, rows: list[list[int]], patch: tuple[int, Floats] | None) -> Floats:

@@ -29,7 +29,7 @@ from grokadd.tasks.modular import Modular
 from grokadd.tasks.task import Task
 from smoothrate._runkit.arrays import Floats, real_array
 from smoothrate._runkit.checks import InputError, check_integer, check_real
-from smoothrate._runkit.presentation import MARKERS, data_frame, new_figure
+from smoothrate._runkit.presentation import COLOURS, MARKERS, data_frame, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,14 +83,19 @@ _SHUFFLED_COLUMNS = 600  # multiplied at once: enough for a fast matrix product
 
 # Shapes tell the ten digits apart in grey too.
 _DIGIT_MARKERS = (*MARKERS, "<", ">")
+VERDICT_STYLES: dict[str, dict[str, Any]] = {
+    "circle": {"marker": "o", "color": COLOURS[1]},
+    "periodic": {"marker": "s", "color": COLOURS[0]},
+}
+_PLANES_IN_A_ROW = 6
 
 
-def draw_numbers(axes: Any, points: Floats, period: float) -> None:
+def draw_numbers(axes: Any, points: Floats, period: float, scale: float = 1) -> None:
     """A colour and shape for each class of a mod T; with more than ten, a colour for each phase."""
     from matplotlib import colormaps
 
     colours = colormaps["tab10"]
-    numbers, size = np.arange(len(points)), 4.5 if len(points) <= 300 else 1.5
+    numbers, size = np.arange(len(points)), scale * (4.5 if len(points) <= 300 else 1.5)
     if period == int(period) and period <= len(_DIGIT_MARKERS):
         for residue, marker in enumerate(_DIGIT_MARKERS[: int(period)]):
             members = points[residue :: int(period)].T
@@ -121,8 +126,10 @@ class HelixFit:
     spectrum: list[float]  # the same at the frequencies k/numbers, k = 1..numbers/2
     peaks: list[Peak] = field(default_factory=list)  # the strongest periods that stand out
     planes: InitVar[Sequence[Floats]] = ()  # the rows on each period's plane, for `plot`
+    fine: InitVar[tuple[Floats, Floats] | None] = None  # and their `detrended_spectrum`
 
-    def __post_init__(self, planes: Sequence[Floats]) -> None:
+    def __post_init__(self, planes: Sequence[Floats], fine: tuple[Floats, Floats] | None) -> None:
+        vars(self)["_fine"] = fine
         vars(self)["_planes"] = dict(zip(self.periods, planes, strict=False))
 
     def __repr__(self) -> str:
@@ -133,19 +140,49 @@ class HelixFit:
         """A pandas DataFrame with a row for each period: its verdict and the evidence."""
         return data_frame([dict(each) for each in self.periodicity])
 
-    def plot(self, ax: "Axes | None" = None, period: float | None = None) -> "Axes":
-        """The numbers on the plane of `period`, by default the first that is a circle.
-
-        It draws on `ax` or on new axes, which it returns.
-        """
-        verdicts = {each["period"]: each["verdict"] for each in self.periodicity}
-        period = period or max(verdicts, key=lambda each: verdicts[each] == "circle")
-        if period not in verdicts:
-            raise InputError(f"period is {period!r}; choose from {self.periods}")
-        ax = ax or new_figure(5, 5).add_subplot()
-        draw_numbers(ax, vars(self)["_planes"][period], period)
-        ax.set(title=f"T = {period:.4g}: {verdicts[period]}", xticks=[], yticks=[])
+    def _draw_plane(self, ax: "Axes", test: Periodicity, scale: float = 1) -> None:
+        draw_numbers(ax, vars(self)["_planes"][test["period"]], test["period"], scale)
+        ax.set(xticks=[], yticks=[])
         ax.set_aspect("equal", adjustable="datalim")
+
+    def _draw_all(self, ax: "Axes") -> None:
+        """The spectrum, and above it each period's plane, in the order of their frequencies."""
+        tests = sorted(self.periodicity, key=lambda test: -test["period"])
+        rows = -(-len(tests) // _PLANES_IN_A_ROW)
+        columns, height = -(-len(tests) // rows), 1 / (rows + 1)
+        for index, test in enumerate(tests):
+            row, column = divmod(index, columns)
+            corner = ((column + 0.06) / columns, 1 - (row + 0.97) * height)
+            plane = ax.inset_axes((*corner, 0.88 / columns, 0.78 * height))
+            self._draw_plane(plane, test, 0.6)
+            plane.set_title(f"{test['period']:.4g}: {test['verdict']}", size=9, pad=3)
+        frequencies, variances = vars(self)["_fine"]
+        ax.plot(frequencies, variances, color="grey", linewidth=1)
+        for verdict, style in VERDICT_STYLES.items():
+            if at := [1 / test["period"] for test in tests if test["verdict"] == verdict]:
+                ax.scatter(at, np.interp(at, frequencies, variances), zorder=3, **style)
+        top = max(variances.max(), self.chance / len(tests))
+        ax.set(xlabel="frequency 1/T", xlim=(0, 0.51), ylim=(0, 1.15 * top / height))
+        ax.set_yticks([0, top], ["0", f"{top:.1%}"])
+        ax.set_ylabel("variance", y=height / 2)
+
+    def plot(self, ax: "Axes | None" = None, period: float | None = None) -> "Axes":
+        """The numbers on the plane of each period, with its verdict, above their spectrum.
+
+        If the fit has one period, or you choose a `period`, that plane is drawn alone. It draws on
+        `ax` or on new axes, which it returns.
+        """
+        tests = [test for test in self.periodicity if period in (None, test["period"])]
+        if not tests:
+            raise InputError(f"period is {period!r}; choose from {self.periods}")
+        if period is None and len(tests) > 1:
+            if len(tests) > 4 * _PLANES_IN_A_ROW:
+                raise InputError(f"{len(tests)} planes do not fit in a figure; give a period")
+            rows = -(-len(tests) // _PLANES_IN_A_ROW)
+            self._draw_all(ax := ax or new_figure(9, 2.5 + 1.8 * rows).add_subplot())
+            return ax
+        self._draw_plane(ax := ax or new_figure(5, 5).add_subplot(), tests[0])
+        ax.set_title(f"T = {tests[0]['period']:.4g}: {tests[0]['verdict']}")
         return ax
 
 
@@ -178,6 +215,11 @@ def _compact(rows: Floats) -> Floats:
     return np.linalg.qr(rows.T).R.T if rows.shape[1] > len(rows) else rows
 
 
+def compact_rows(matrix: ArrayLike) -> Floats:
+    """A user's matrix, checked, and as the search and the test take it."""
+    return _compact(_centred(matrix))
+
+
 def _share(span: Floats, rows: Floats) -> float:
     return float(((span.T @ rows) ** 2).sum() / (rows**2).sum())
 
@@ -199,7 +241,7 @@ def spectrum(matrix: ArrayLike, frequencies: ArrayLike) -> Floats:
 
 def detrended_spectrum(matrix: ArrayLike) -> tuple[Floats, Floats]:
     """A fine grid of frequencies, and the fraction of the variance at each, after the trend."""
-    rows = _compact(_centred(matrix))
+    rows = compact_rows(matrix)
     return fine_spectrum(rows, find_waves(rows))
 
 
@@ -214,6 +256,19 @@ def circle_coordinates(matrix: ArrayLike, period: float) -> Floats:
     rows = _centred(matrix)
     points = rows @ np.linalg.qr(helix_directions(rows, [period])[1:].T)[0]
     return np.pad(points, ((0, 0), (0, 2 - points.shape[1])))
+
+
+def moving_coordinates(matrices: Sequence[Floats], period: float) -> Floats:
+    """(matrices, numbers, 2): each on the plane of the last one's circle.
+
+    Each is centred and scaled to rows of mean square 1, so that weight decay shrinks no circle.
+    """
+    plane = np.linalg.qr(helix_directions(_centred(matrices[-1]), [period])[1:].T)[0]
+    rows = np.array(matrices, float)
+    rows -= rows.mean(axis=1, keepdims=True)
+    sizes = np.sqrt((rows**2).sum(axis=2).mean(axis=1))
+    points = rows @ plane / np.where(sizes > 0, sizes, 1)[:, None, None]
+    return np.pad(points, ((0, 0), (0, 0), (0, 2 - points.shape[2])))
 
 
 def line_coordinates(matrix: ArrayLike, period: float) -> Floats:
@@ -262,7 +317,8 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] | str = (10,)) -> Heli
     Arguments:
         matrix: An array or tensor of shape (numbers, width), whose row a embeds the number a.
         periods: The periods T of the circles, each at least 2. They need not be whole numbers.
-            "auto" takes those that stand out in the spectrum, or 10 if none does.
+            "auto" takes all that stand out in the spectrum, the strongest first, or 10 if none
+            does, and allows for that search in its verdicts.
 
     Returns:
         A `HelixFit`. Its `periodicity[i]["verdict"]` is "circle", "periodic", "none" or
@@ -272,7 +328,9 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] | str = (10,)) -> Heli
     rows = _centred(matrix)
     compact = _compact(rows)
     peaks = strongest_peaks(compact, found := find_waves(compact))
-    if isinstance(periods, str) and periods == "auto":
+    if searched := isinstance(periods, str):
+        if periods != "auto":
+            raise InputError(f"periods is {periods!r}; give numbers, such as [10], or 'auto'")
         periods = [peak["period"] for peak in peaks] or [10]
     periods = checked_periods(periods)
     if looks_transposed(rows):
@@ -288,7 +346,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] | str = (10,)) -> Heli
     digits = np.eye(10)[np.arange(len(rows)) % 10]
     return HelixFit(
         periods=periods,
-        periodicity=measure_periodicity(compact, periods, found),
+        periodicity=measure_periodicity(compact, periods, found, searched),
         r2=r2,
         r2_paper=_share(orthonormal_span(basis), rows),
         chance=span.shape[1] / (len(rows) - 1),
@@ -300,6 +358,7 @@ def fit_helix(matrix: ArrayLike, periods: Sequence[float] | str = (10,)) -> Heli
         spectrum=(fourier_power(compact, len(rows))[1:] / _mean_power(rows)).tolist(),
         peaks=peaks,
         planes=[circle_coordinates(compact, period) for period in periods],
+        fine=fine_spectrum(compact, found),
     )
 
 
@@ -334,7 +393,7 @@ def natural_periods(task: Task, embedding: NDArray[np.floating]) -> list[float]:
     if task.operation in ("mul", "div"):
         raise InputError(
             f"{task.operation} mod {task.modulus} puts no helix along 0, 1, 2, …; read the key "
-            "frequencies in the run's report, or give --periods"
+            "frequencies in the run's report, or give --periods (in Python, a period)"
         )
     norms = frequency_norms(embedding)
     keys = key_frequencies(norms) or [1 + int(norms.argmax())]

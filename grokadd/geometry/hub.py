@@ -22,6 +22,10 @@ _WEIGHTS = "model.safetensors"
 _SPACES = ("▁", "Ġ", " ")  # a leading space, as SentencePiece and byte-level vocabularies spell it
 
 
+class SplitNumbers(InputError):
+    """Some numbers have no token of their own, so the embedding has no row for them."""
+
+
 def model_file(model: str, names: list[str], revision: str | None = None) -> Path:
     """The first of `names` that the model has, in its folder or in the hub library's cache."""
     from huggingface_hub import errors, hf_hub_download
@@ -95,7 +99,8 @@ def _number_tokens(
     )
     cure = f"give --numbers {reach}" if reach >= 20 else "use a model with a token for each number"
     other = ", or drop --leading-space" if leading_space else ""
-    raise InputError(f"the tokenizer of {model} {fault}; {cure}{other}")
+    kind = SplitNumbers if len(split) > 1 else InputError
+    raise kind(f"the tokenizer of {model} {fault}; {cure}{other}")
 
 
 def _spellings(tokenizer: "Tokenizer", model: str, count: int) -> list[list[int]]:

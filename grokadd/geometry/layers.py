@@ -116,7 +116,7 @@ class Reading(NamedTuple):
 
 
 class Adder(Protocol):
-    """A model that is asked problems whose first operand is one token.
+    """A model that is asked problems, and read at the last token of the first operand.
 
     Attributes:
         numbers: The values of that operand, rising.

@@ -23,6 +23,7 @@ from grokadd.geometry.spectra import (
     MIN_ROWS,
     RESOLUTION,
     Prominence,
+    harmonics_of,
     prominence,
     rounding_power,
     span_beyond,
@@ -92,9 +93,11 @@ def probe_accuracy(whitened: Floats, classes: NDArray[np.intp]) -> float:
 Verdict = Literal["not testable", "none", "periodic", "circle"]
 
 ORDER_LEVEL = 0.01
+SEARCHED_ORDER_LEVEL = 0.001  # a search picks out whichever harmonic of a table is strong by luck
 MIN_ROUNDNESS = 0.5
 _FEWEST_HARMONICS = 4  # a period that is no whole number has harmonics without end
 _PLANES = 999
+_FEWEST_TEETH, _LEAST_TOOTH = 3, 0.1  # the second is a fraction of the next tooth's power
 
 
 class Periodicity(TypedDict):
@@ -132,19 +135,49 @@ def _is_among(frequencies: Floats, others: Floats, count: int) -> NDArray[np.boo
     return np.abs(frequencies[:, None] - others).min(axis=1) * count < RESOLUTION
 
 
-def _higher_harmonics(period: float, asked: Floats, count: int) -> tuple[Floats, NDArray[np.bool_]]:
+def _combs(rows: Floats, frequencies: Floats) -> list[set[int]]:
+    """For each frequency, the whole periods of which it is just one harmonic in a row of several.
+
+    A table of the tens digit has such a comb at 2/100, 3/100, …. Its teeth fall away, so each
+    outweighs its own harmonics as a circle does. A helix leaves gaps between its circles.
+    """
+    count, beyond_trend = len(rows), without(trend_span(len(rows)), rows)
+    powers = np.array([_power(waves(count, [each]), beyond_trend) for each in frequencies])
+    found: list[set[int]] = [set() for _ in frequencies]
+    for whole in range(2, count // 2 + 1):
+        multiples = harmonics_of(whole, frequencies, count)
+        if np.count_nonzero(multiples) < _FEWEST_TEETH:
+            continue
+        is_tooth = multiples > 1
+        for index in np.flatnonzero(is_tooth):
+            beside = is_tooth & (np.abs(multiples - multiples[index]) == 1)
+            if (powers[beside] >= _LEAST_TOOTH * powers[index]).any():
+                found[index].add(whole)
+    return found
+
+
+def _higher_harmonics(
+    period: float, asked: Floats, count: int, searched: bool
+) -> tuple[Floats, NDArray[np.bool_]]:
     """Their frequencies up to 1/2, and which of them may be circles in their own right.
 
     Those are the periods that were asked for, and the whole periods that divide this one: a helix
-    with 10 may also have 5 and 2, but unlike a table it has nothing at 10/3 and 10/4.
+    with 10 may also have 5 and 2, but unlike a table it has nothing at 10/3 and 10/4. A search
+    lists a table's harmonics too, so those that it found count only if they are the exception.
     """
     multiples = np.arange(2, max(period // 2, _FEWEST_HARMONICS) + 1)
     frequencies = np.abs(multiples / period - np.rint(multiples / period))  # f is also 1 - f
     earlier = np.r_[1 / period, frequencies]
-    is_repeat = np.tril(np.abs(frequencies[:, None] - earlier) * count < RESOLUTION).any(axis=1)
+    # An estimate's error grows with the multiple: 4.95 may be 5, which has no third harmonic.
+    is_estimate = searched and period != int(period)
+    blur = RESOLUTION * (np.minimum(multiples, _FEWEST_HARMONICS)[:, None] if is_estimate else 1)
+    is_repeat = np.tril(np.abs(frequencies[:, None] - earlier) * count < blur).any(axis=1)
     kept = ~is_repeat & (frequencies * count >= MIN_CYCLES)
-    is_own = (period % multiples == 0) | _is_among(frequencies, asked, count)
-    return frequencies[kept], is_own[kept]
+    frequencies, divides = frequencies[kept], period % multiples[kept] == 0
+    is_asked = _is_among(frequencies, asked, count) & ~divides
+    if searched and 2 * is_asked.sum() >= (~divides).sum():
+        return frequencies, divides
+    return frequencies, divides | is_asked
 
 
 @lru_cache(maxsize=8)
@@ -205,12 +238,14 @@ def _roundness(rows: Floats, known: Floats, period: float, noise: float) -> tupl
     return raw, net
 
 
-def _judge(peak: Prominence, order: _Order | None, roundness: float) -> tuple[Verdict, str]:
+def _judge(
+    peak: Prominence, order: _Order | None, roundness: float, level: float
+) -> tuple[Verdict, str]:
     if not peak.stands_out():
         return "none", "the power at this period does not stand out from its neighbours"
     if order is None:
         return "periodic", "there is a peak, but its classes are too few to test their order"
-    if order.p_value > ORDER_LEVEL or order.net_first_harmonic < (1 + order.chance) / 2:
+    if order.p_value > level or order.net_first_harmonic < (1 + order.chance) / 2:
         return "periodic", "there is a peak, but one circle explains too little of what repeats"
     if roundness < MIN_ROUNDNESS:
         return "periodic", "there is a peak, but it is flat like a ramp, and not round"
@@ -235,26 +270,36 @@ def _not_testable(period: float, count: int) -> Periodicity:
     )
 
 
-def measure_periodicity(rows: Floats, periods: Sequence[float], found: Floats) -> list[Periodicity]:
+def measure_periodicity(
+    rows: Floats, periods: Sequence[float], found: Floats, searched: bool = False
+) -> list[Periodicity]:
     """The verdict at each period, for centred `rows` with no more columns than rows.
 
-    `found` holds the frequencies of their waves, from `find_waves`.
+    `found` holds the frequencies of their waves, from `find_waves`. If the periods were taken from
+    those, they are `searched`, and a circle needs more evidence.
     """
+    level = SEARCHED_ORDER_LEVEL if searched else ORDER_LEVEL
     count, trend, asked = len(rows), trend_span(len(rows)), 1 / np.array(periods, dtype=float)
     residual = without(trend, rows)
     # The probe's penalty is the mean eigenvalue after the trend, so a long line cannot inflate it.
     whitened = whiten(rows, max(np.vdot(residual, residual) / rows.shape[1], rounding_power(rows)))
 
-    def measure(period: float) -> Periodicity:
+    combs = _combs(rows, asked) if searched else [set() for _ in periods]
+
+    def measure(period: float, tooth_of: set[int]) -> Periodicity:
         if count < max(MIN_ROWS, MIN_CYCLES * period):
             return _not_testable(period, count)
-        higher, is_own = _higher_harmonics(period, asked, count)
+        higher, is_own = _higher_harmonics(period, asked, count, searched)
+        for frequency in asked[[period in each for each in combs]]:
+            is_own &= np.abs(higher - frequency) * count >= RESOLUTION
         known = with_waves(trend, found[~_is_among(found, np.r_[1 / period, higher], count)])
         all_others = with_waves(known, higher)
         peak = prominence(rows, all_others, 1 / period)
         order = _test_order(rows, known, period, higher, is_own, peak.noise)
         roundness, net_roundness = _roundness(rows, all_others, period, peak.noise)
-        verdict, reason = _judge(peak, order, net_roundness)
+        verdict, reason = _judge(peak, order, net_roundness, level)
+        if verdict == "circle" and tooth_of:
+            verdict, reason = "periodic", f"it is one of many harmonics of {min(tooth_of)}"
         return Periodicity(
             period=period,
             verdict=verdict,
@@ -269,4 +314,4 @@ def measure_periodicity(rows: Floats, periods: Sequence[float], found: Floats) -
             probe=probe_accuracy(whitened, phase_classes(count, period)),
         )
 
-    return [measure(period) for period in periods]
+    return list(map(measure, periods, combs))

@@ -1,8 +1,8 @@
 """Helix fits and interventions as figures, tables and files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,10 +12,13 @@ from grokadd.geometry.fit import (
     detrended_spectrum,
     draw_numbers,
     line_coordinates,
+    moving_coordinates,
 )
 from grokadd.geometry.layers import MIN_ACCURACY, MIN_PAIRS, LayerFits, LayerPatching, stream_label
 from grokadd.geometry.periodicity import Periodicity
+from grokadd.geometry.search import Code, Periods
 from grokadd.geometry.spectra import Peak
+from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.presentation import (
     COLOURS,
     curve_style,
@@ -28,6 +31,7 @@ from smoothrate._runkit.presentation import (
 from smoothrate._runkit.storage import writing_to
 
 if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -89,6 +93,32 @@ def helix_figure(
         )
     _draw_spectrum(powers, embeddings)
     return figure
+
+
+def embeddings_animation(
+    embeddings: Mapping[int, Floats], period: float, draw_curves: Callable[["Axes"], object]
+) -> "FuncAnimation":
+    """The numbers at each step on the plane of the last, beside learning curves with a cursor."""
+    from matplotlib.animation import FuncAnimation
+
+    steps, points = list(embeddings), moving_coordinates(list(embeddings.values()), period)
+    figure, reach = new_figure(8.4, 3.8), 1.08 * np.abs(points).max()
+    plane, curves = figure.subplots(1, 2, width_ratios=(1, 1.2))
+    draw_curves(curves)
+    cursor = curves.axvline(steps[0], color="black", linewidth=1)
+
+    def draw(frame: int) -> Any:
+        for marks in (*plane.lines, *plane.collections):
+            marks.remove()
+        draw_numbers(plane, points[frame], period)
+        plane.set_title(f"step {steps[frame]:,}, on the final plane of T = {period:.4g}", size=10)
+        cursor.set_xdata([steps[frame]] * 2)
+
+    plane.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xticks=[], yticks=[])
+    draw(len(steps) - 1)
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # or the axes would shake from frame to frame
+    return FuncAnimation(figure, draw, len(steps), interval=200)
 
 
 _KINDS = ("helix", "pca", "circles", "line", "polynomial", "shuffled", "activation")
@@ -159,8 +189,9 @@ def layers_figure(fits: LayerFits | None, patching: LayerPatching | None, title:
     return figure
 
 
-# A `HelixFit` as JSON holds it. The command adds `layers`, a list of such records, `patching`,
-# `layer_fits`, `layer_patching` and, for a language model, `left_out` and `consecutive`.
+# A `HelixFit` as JSON holds it. The command adds `search`, the fields of `Periods`; `layers`, a
+# list of such records; `patching`, `layer_fits`, `layer_patching` and, for a language model,
+# `split`, `split_unevenly`, `left_out` and `consecutive`.
 HelixRecord = Mapping[str, Any]
 
 _FIT_MEANINGS = {
@@ -238,10 +269,20 @@ def _peaks_sentence(found: Sequence[Peak]) -> str:
     return f"Strongest periods after the trend, with their fraction of the variance: {listed}."
 
 
+def _split_sentence(found: HelixRecord) -> str:
+    if not found["split"]:
+        return "Each number is read at its one token."
+    read = f"{found['split']:,} numbers take several tokens, and are read at their last."
+    if not found["split_unevenly"]:
+        return read
+    return (
+        f"{read} Some larger ones take fewer, and a tokenizer that keeps round numbers whole makes "
+        "a period by itself: compare each layer with the embedding."
+    )
+
+
 def _left_out_sentence(found: HelixRecord) -> str:
-    lead = f"The tokenizer splits {found['left_out']:,} of the numbers, which are left out."
-    if not found["left_out"]:
-        return "Every number is one token, and none is left out."
+    lead = f"The tokenizer cannot spell {found['left_out']:,} of the numbers, which are left out."
     if "periodicity" not in found:
         return f"{lead} Too few of the rest are consecutive for a verdict."
     first, last = found["consecutive"]
@@ -253,8 +294,8 @@ def _left_out_sentence(found: HelixRecord) -> str:
 def _test_sections(found: HelixRecord) -> list[str]:
     return [
         *map(verdict_sentence, found["periodicity"]),
+        repr(Periods(**found["search"])) if "search" in found else _peaks_sentence(found["peaks"]),
         *_test_tables(found),
-        _peaks_sentence(found["peaks"]),
         "The regression below measures size and does not detect a helix: a straight line has an "
         "r2 of 1 and a p-value of 0.001.",
         fit_table(found),
@@ -263,7 +304,8 @@ def _test_sections(found: HelixRecord) -> list[str]:
 
 def helix_summary(found: HelixRecord) -> str:
     """A whole helix report as Markdown: verdicts, their evidence, the regression, any patching."""
-    parts = [_left_out_sentence(found)] if "left_out" in found else []
+    parts = [_split_sentence(found)] if "split" in found else []
+    parts += [_left_out_sentence(found)] if found.get("left_out") else []
     if "periodicity" in found:
         parts += _test_sections(found)
     if "layer_fits" in found:
@@ -307,11 +349,17 @@ def verdict_figure(matrix: ArrayLike, helix: HelixRecord, title: str) -> "Figure
 
 
 def write_files(folder: Path, matrix: ArrayLike, helix: HelixRecord, title: str) -> None:
-    """Write the figures, the plain spectrum and the detrended one into `folder`."""
+    """Write the figures, the periods found, and the plain and detrended spectra into `folder`."""
     fits, patching = helix.get("layer_fits"), helix.get("layer_patching")
     if fits or (patching and patching["patches"]):
         with writing_to(folder):
             save_figure(layers_figure(fits, patching, literal(title)), folder / "helix-layers")
+    if "search" in helix:
+        search, header = Periods(**helix["search"]), list(Code.__annotations__)
+        (axes := search.plot()).set_title(literal(title), size=10)
+        with writing_to(folder):
+            save_figure(cast("Figure", axes.figure), folder / "helix-periods")
+            write_csv(folder / "periods.csv", header, (list(c.values()) for c in search.codes))
     if "periodicity" not in helix:
         return
     count, figure = np.shape(matrix)[0], verdict_figure(matrix, helix, literal(title))

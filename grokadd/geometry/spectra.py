@@ -23,9 +23,11 @@ _NEIGHBOURS = 4  # bins on each side of a peak
 _SHARPNESS = 2  # a wave's power over that of one a bin slower, both above the noise
 _TREND_CYCLES = 2  # the trend absorbs most of a slower wave
 _ROUNDING = 1e-6  # power under this fraction of the mean is taken for rounding error
-_MOST_WAVES, _LISTED_WAVES = 12, 5
+_MOST_WAVES = 12, 24  # among few numbers, and among many
 _LEAST_LISTED = 0.001  # of the variance after the trend
 _PATIENCE = 3  # waves that hide one another stand out only once all of them are fitted
+_ON_HARMONIC, _NEAR_HARMONIC = 0.15, 0.35  # in bins: to count for a period, and to be named by it
+_FEWEST_HARMONICS = 4  # to name their period
 _NEWTON_STEPS = 8
 _COLUMNS_AT_ONCE = 64
 
@@ -189,7 +191,7 @@ def find_waves(rows: Floats) -> Floats:
     count, trend = len(rows), trend_span(len(rows))
     found = tried = np.zeros(0)
     searched = GRID_POINTS_PER_BIN * count // 2
-    most = min(_MOST_WAVES, count // 5) if count >= MIN_ROWS else 0
+    most = min(np.clip(count // 20, *_MOST_WAVES), count // 5) if count >= MIN_ROWS else 0
     while len(tried) < min(most, len(found) + _PATIENCE):
         grid, power = _fine_power(without(with_waves(trend, tried), rows))
         power[(np.abs(grid[:, None] - tried) < 1 / count).any(axis=1)] = 0
@@ -220,10 +222,27 @@ def fine_spectrum(rows: Floats, found: Floats) -> tuple[Floats, Floats]:
     return frequencies, 2 * power / (len(rows) * np.vdot(rows, rows))
 
 
+def harmonics_of(period: int, frequencies: Floats, count: int) -> Floats:
+    """Which harmonic of `period` each frequency is, or 0 if it lies on none."""
+    multiples = np.rint(frequencies * period)
+    return multiples * (np.abs(frequencies - multiples / period) * count < _ON_HARMONIC)
+
+
+def _shared_period(found: Floats, count: int) -> int | None:
+    """The shortest whole period that has most of the waves as harmonics, if it has several."""
+    wholes = range(2, max(count // MIN_CYCLES, 2) + 1)
+    sizes = [np.count_nonzero(harmonics_of(whole, found, count)) for whole in wholes]
+    return wholes[int(np.argmax(sizes))] if max(sizes) >= _FEWEST_HARMONICS else None
+
+
 def strongest_peaks(rows: Floats, found: Floats) -> list[Peak]:
-    """Of the waves `found`, those that explain most variance, the largest first."""
+    """The waves `found` that are neither slow nor negligible, the largest first.
+
+    A long period is hard to measure, so its harmonics name it: 101 beside 50, 25 and 20 is 100.
+    Otherwise a whole period is preferred if it fits as well.
+    """
     count, trend, peaks = len(rows), trend_span(len(rows)), []
-    least = _LEAST_LISTED * (without(trend, rows) ** 2).sum()
+    least, shared = _LEAST_LISTED * (without(trend, rows) ** 2).sum(), _shared_period(found, count)
     for index, frequency in enumerate(found):
         if _is_slow(frequency, count):
             continue
@@ -235,8 +254,11 @@ def strongest_peaks(rows: Floats, found: Floats) -> list[Peak]:
         # A whole period fits as well if it is within four standard errors. Only the noise in the
         # wave's own directions moves its frequency.
         noise = prominence(rows @ best.T, rest, frequency).noise / power
-        if power - np.vdot(whole, whole) <= 4**2 * noise:
+        multiple = min(round(frequency * shared), shared // 2) if shared else 0
+        if shared and abs(frequency - multiple / shared) * count < _NEAR_HARMONIC:
+            period = shared / multiple
+        elif power - np.vdot(whole, whole) <= 4**2 * noise:
             period = float(round(period))
         if power >= least:
             peaks.append(Peak(period=period, variance=power / float(np.vdot(rows, rows))))
-    return sorted(peaks, key=lambda peak: -peak["variance"])[:_LISTED_WAVES]
+    return sorted(peaks, key=lambda peak: -peak["variance"])

@@ -1,17 +1,21 @@
 """Read and edit a model's activations by name, through hooks on its hook points."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
-from grokadd.models.user_model import own_module
+from grokadd.models.user_model import Adapter, own_module
+from grokadd.tasks.contract import check_attributes
+from grokadd.tasks.questions import read_typed
+from grokadd.tasks.task import Task
 from smoothrate._runkit.checks import InputError, check_integer
 
 MAX_VALUES = 2**30
@@ -58,19 +62,26 @@ class Trace(Mapping[str, Tensor]):
 
 
 def _output(returned: object) -> object:
-    """A recurrent or attention layer gives its output first in a tuple."""
-    return returned[0] if isinstance(returned, tuple) and returned else returned
+    """A recurrent or attention layer gives its output first in a tuple or a list."""
+    return returned[0] if type(returned) in (tuple, list) and returned else returned  # type: ignore[index]
 
 
 class Opened(Model):
-    """A user's model, with the outputs of its layers in the place of a residual stream.
+    """A user's model, with its named modules as hook points.
 
-    A layer counts if it is called once, and gives (batch, length, width) from the tokens.
+    A module counts if it is called once on `tokens`, and gives a float tensor.
+
+    Attributes:
+        streams: The outermost of them that give (batch, length, width) from the tokens, in the
+            order of their calls. They take the place of a residual stream.
+        length_first: Those that give (length, batch, width), which hooks see transposed.
     """
 
     def __init__(self, model: Model, tokens: Tensor) -> None:
         super().__init__()
         self.model, self.users_own, module = model, True, own_module(model)
+        if len(tokens) == tokens.shape[1]:  # a square would not tell the batch from the length
+            tokens = torch.cat([tokens, tokens[:1]])
         calls: dict[nn.Module, list[object]] = {}
         with ExitStack() as stack, torch.no_grad():
             for part in module.modules():
@@ -80,30 +91,38 @@ class Opened(Model):
                     )
                 )
             logits = self.eval()(tokens)
+        if not isinstance(logits, Tensor):
+            raise InputError(f"the model gave a {type(logits).__name__}; return logits as a tensor")
 
-        def is_stream(part: nn.Module) -> bool:
-            out, *again = calls.get(part, [None])
-            if again or not isinstance(out, Tensor) or not out.is_floating_point():
+        names = {part: name for name, part in module.named_modules() if name}
+        outputs = {
+            names[part]: out
+            for part, (out, *again) in calls.items()
+            if part in names and not again and isinstance(out, Tensor) and out.is_floating_point()
+        }
+        self._points = {name: part for part in calls if (name := names.get(part, "")) in outputs}
+        self.length_first = {
+            name
+            for name, out in outputs.items()
+            if out.ndim == 3 and out.shape[:2] == tokens.shape[::-1]
+        }
+
+        def is_stream(name: str) -> bool:
+            if name not in outputs:
                 return False
+            out = outputs[name].transpose(0, 1) if name in self.length_first else outputs[name]
             fits = out.ndim == 3 and out.shape[:2] == tokens.shape
             return fits and bool((out != out[:1]).any()) and not torch.equal(out, logits)
 
-        def layers(prefix: str, parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-            for name, part in parent.named_children():
+        def layers(parent: nn.Module) -> Iterator[str]:
+            for part in parent.children():
                 is_stack = any(isinstance(p, nn.ModuleList) for p in part.children())
-                inner = list(layers(f"{prefix}{name}.", part))
-                if is_stream(part) and not (inner and (is_stack or type(part) is nn.Sequential)):
-                    yield prefix + name, part
-                else:
-                    yield from inner
+                inner = list(layers(part))
+                opens = inner and (is_stack or type(part) is nn.Sequential)
+                yield from [names[part]] if is_stream(names[part]) and not opens else inner
 
-        order = list(calls)
-        self._points = dict(sorted(layers("", module), key=lambda named: order.index(named[1])))
-        if not self._points:
-            raise InputError(
-                "no layer of the model gives (batch, length, width), so it has no stream to "
-                "explain; put torch hooks on run.model"
-            )
+        outermost = set(layers(module))
+        self.streams = [name for name in outputs if name in outermost]
 
     @property
     def device(self) -> torch.device:
@@ -122,7 +141,12 @@ class Opened(Model):
 def stream_names(model: Transformer | Opened) -> list[str]:
     """The residual stream before the first layer, and after each."""
     if isinstance(model, Opened):
-        return list(model.hook_points())
+        if not model.streams:
+            raise InputError(
+                "no layer of the model gives (batch, length, width), so it has no stream to "
+                "explain; read its modules with trace_model"
+            )
+        return model.streams
     after = (f"blocks.{layer}.hook_resid_post" for layer in range(model.config.layers))
     return ["blocks.0.hook_resid_pre", *after]
 
@@ -151,15 +175,20 @@ def run_with_hooks(
 ) -> Trace:
     """One pass without dropout that applies `edits` and keeps `names`. It leaves no hook behind."""
     edits, points = edits or {}, model.hook_points()
+    length_first = model.length_first if isinstance(model, Opened) else ()
     kept: dict[str, Tensor] = {}
 
     def visit(name: str, point: nn.Module, inputs: object, returned: Any) -> Any:
-        activation = cast(Tensor, _output(returned))
+        activation, turned = cast(Tensor, _output(returned)), name in length_first
+        activation = activation.transpose(0, 1) if turned else activation
         if name in edits:
             activation = _edited(name, edits[name], activation)
         if name in names:  # a user's next layer may work in place
             kept[name] = activation.clone() if model.users_own else activation
-        return (activation, *returned[1:]) if isinstance(returned, tuple) else activation
+        activation = activation.transpose(0, 1) if turned else activation
+        if isinstance(returned, Tensor):
+            return activation
+        return type(returned)([activation, *returned[1:]])
 
     with ExitStack() as stack:
         stack.callback(model.train, model.training)
@@ -170,13 +199,60 @@ def run_with_hooks(
         return Trace(tokens, model.eval()(tokens), kept)
 
 
+def _tokens(problems: Iterable[str] | Tensor, task: Task | None) -> Tensor:
+    if isinstance(problems, Tensor | np.ndarray):
+        tokens = torch.as_tensor(problems)
+        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
+            raise InputError(
+                f"the tokens are {tuple(tokens.shape)} of {tokens.dtype}; give whole numbers, "
+                "(problems, length)"
+            )
+        return tokens.long()
+    if task is None:
+        raise InputError("problems is no tensor of tokens; give one, or the task that spells texts")
+    check_attributes(task)
+    return torch.from_numpy(read_typed(task, problems).encode().tokens).long()
+
+
 def trace_model(
+    model: nn.Module,
+    problems: Iterable[str] | Tensor,
+    edits: Mapping[str, Edit] | None = None,
+    *,
+    names: Collection[str] | None = None,
+    task: Task | None = None,
+) -> Trace:
+    """`Run.trace` for a model that was trained elsewhere, which is left as it was.
+
+    Arguments:
+        model: A torch module from tokens to logits. An activation is the output of a module that
+            it calls once, under that module's name in `named_modules`.
+        problems: Tokens (problems, length), or texts such as "123+45".
+        edits: For a name, a function that returns the activation's replacement, or changes it in
+            place and returns None.
+        names: The activations to keep; by default all of them.
+        task: For texts, the task that spells them.
+
+    Returns:
+        A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its edit.
+    """
+    if not isinstance(model, nn.Module) or (weight := next(model.parameters(), None)) is None:
+        raise InputError(f"model is {model!r}; give a torch module that has weights")
+    tokens = _tokens(problems, task).to(weight.device)
+    with ExitStack() as modes:
+        for part in model.modules():
+            modes.callback(setattr, part, "training", part.training)
+        if not isinstance(model, Transformer):
+            model = Opened(model if isinstance(model, Model) else Adapter(model, None), tokens)
+        return _checked_trace(cast(Transformer, model), tokens, edits, names)
+
+
+def _checked_trace(
     model: Transformer,
     tokens: Tensor,
-    edits: Mapping[str, Edit] | None = None,
-    names: Collection[str] | None = None,
+    edits: Mapping[str, Edit] | None,
+    names: Collection[str] | None,
 ) -> Trace:
-    """`run_with_hooks` on a user's arguments. By default it keeps every activation."""
     if edits is not None and not (
         isinstance(edits, Mapping) and all(map(callable, edits.values()))
     ):

@@ -78,6 +78,7 @@ class Adapter(Model):
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits = self.module(tokens)
+        logits = getattr(logits, "logits", logits)  # as the models of transformers return them
         in_half = isinstance(logits, Tensor) and logits.dtype in _HALVES
         return logits.float() if in_half else logits
 

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,11 +15,14 @@ from numpy.typing import NDArray
 from torch import nn
 
 from grokadd import upgrade
+from grokadd.geometry.fit import checked_periods, natural_periods
 from grokadd.geometry.patching import intervene
+from grokadd.geometry.report import embeddings_animation
 from grokadd.models.engines import TorchEngine
+from grokadd.models.export import to_transformer_lens
 from grokadd.models.model import Model
 from grokadd.models.scoring import decode
-from grokadd.models.tracing import Edit, Opened, Trace, trace_model
+from grokadd.models.tracing import Edit, Trace, trace_model
 from grokadd.models.transformer import Transformer
 from grokadd.models.user_model import as_model, check_answers, own_module
 from grokadd.runs.folder import (
@@ -46,12 +50,14 @@ from grokadd.training.settings import PATTERNS
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
 from smoothrate._runkit.presentation import COLOURS, data_frame, new_figure
-from smoothrate._runkit.storage import DamagedFile
+from smoothrate._runkit.storage import DamagedFile, writing_to
 
 if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
     from matplotlib.axes import Axes
 
 MAX_ACTIVATIONS = 2**30
+_MOST_FRAMES = 60
 _CURVES = {"train": "training", "test": "test", "unmirrored": "test, where b, a was not trained"}
 
 _log = logging.getLogger(__name__)
@@ -111,6 +117,39 @@ class Run:
         ax.set(xlabel="step", ylabel="accuracy", ylim=(-0.02, 1.02))
         ax.legend(frameon=False)
         return ax
+
+    def animate(
+        self, out: str | PathLike[str] | None = None, period: float | None = None
+    ) -> "FuncAnimation":
+        """The number embeddings through training, on the plane of their final circle.
+
+        Arguments:
+            out: A GIF file to write; by default nothing is written.
+            period: The circle's; by default 10, or that of a modular run's strongest frequency.
+
+        Returns:
+            A matplotlib animation of up to 60 evaluations. `to_jshtml()` plays it in a notebook.
+        """
+        path = None if out is None else as_path("out", out)
+        if path is not None and (path.suffix.lower() != ".gif" or path.is_dir()):
+            raise InputError(f"out is {str(path)!r}; name a .gif file, or use the result's save")
+        found = {row["step"]: self.embeddings(row["step"]) for row in self.history}
+        with suppress(InputError):  # a run that began from given weights may not have kept them
+            found = {0: self.embeddings(0)} | found
+        steps = [step for step, rows in found.items() if np.isfinite(rows).all()]
+        if len(steps) < 2 or not np.diff(final := found[steps[-1]], axis=0).any():
+            raise InputError(
+                f"{self.folder} has no number embeddings at two steps; give a run with an "
+                "nn.Embedding and number_tokens, which has been evaluated"
+            )
+        chosen = natural_periods(self.task, final)[0] if period is None else period
+        picks = np.linspace(0, len(steps) - 1, _MOST_FRAMES).round().astype(int)
+        frames = {steps[pick]: found[steps[pick]].astype(float) for pick in picks}
+        animation = embeddings_animation(frames, checked_periods([chosen])[0], self.plot)
+        if path is not None:
+            with writing_to(path.parent):
+                animation.save(path, writer="pillow", dpi=90)
+        return animation
 
     @property
     def settings(self) -> Any:
@@ -187,7 +226,7 @@ class Run:
     ) -> Trace:
         """Run the model once, and read or edit its activations, named as in TransformerLens.
 
-        The activations of your own model are the outputs of its layers, under their own names.
+        The activations of your own model are the outputs of its modules, under their own names.
 
         Arguments:
             problems: Texts as for `encode`. "123+45=168" covers the answer's positions too.
@@ -199,10 +238,15 @@ class Run:
             A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its
             edit. All are tensors without gradients, and shorter problems are padded on the right.
         """
-        model, tokens = self.network, self.encode(problems)
-        if not isinstance(model, Transformer):
-            model = Opened(model, torch.from_numpy(self._trial.tokens[:, :-1]).long())
-        return trace_model(cast(Transformer, model), tokens, edits, names)
+        return trace_model(self.network, self.encode(problems), edits, names=names)
+
+    def to_transformer_lens(self) -> Any:
+        """A copy of the model as a `TransformerBridge`, with the same logits for `encode`'s tokens.
+
+        It needs TransformerLens 4, which has no architecture for coupled positions, for rotary ones
+        in the paper's layers, or for your own model.
+        """
+        return to_transformer_lens(self.model)
 
     def activations(self, problems: Iterable[str]) -> NDArray[np.float32]:
         """The residual stream after each layer, at the tokens `BOS a + b =`.

@@ -80,7 +80,7 @@ def test_auto_finds_the_periods_and_the_fit_draws_its_circle():
     assert fit.periods == [7, 12]
     assert list(fit.to_frame()["verdict"]) == ["circle"] * 2
     assert repr(fit).startswith("HelixFit(T = 7: circle, T = 12: circle; r2 = 0.9")
-    clusters = [line.get_xydata() for line in fit.plot().lines]
+    clusters = [line.get_xydata() for line in fit.plot(period=7).lines]
     assert len(clusters) == 7
     assert all(each.std(axis=0).max() < 0.5 * np.hypot(*each.mean(axis=0)) for each in clusters)
     assert "circle" not in repr(ga.fit_helix(noise, periods="auto"))

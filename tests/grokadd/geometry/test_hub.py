@@ -55,7 +55,7 @@ def test_a_model_folder_and_a_tokenizer_that_splits_numbers(model, capsys, monke
         monkeypatch.setenv(variable, str(model.parent))
     assert call("grokadd.helix", f"hf:~/{model.name}", "--numbers", 30, "--json") == 0
     assert json.loads(capsys.readouterr().out)["r2"] == pytest.approx(ga.fit_helix(MATRIX).r2)
-    assert call("grokadd.helix", f"hf:{model}") == 2
+    assert call("grokadd.helix", f"hf:{model}", "--tensor", "model.embed_tokens.weight") == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "splits 30 into ['3', '##0']" in line
     assert "--numbers 30" in line

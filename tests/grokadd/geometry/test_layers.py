@@ -1,6 +1,7 @@
 """The helix's fit and patch by layer: on known streams, our own models and a language model."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support import FIXTURES, call
 import grokadd as ga
 from grokadd.geometry.adders import LanguageAdder, TaskAdder, load_language_model
 from grokadd.geometry.layers import PERIODS, Reading, fit_layers, patch_layers
-from grokadd.geometry.report import layers_figure, patching_table
+from grokadd.geometry.report import helix_summary, layers_figure, patching_table
 
 NUMBERS = np.arange(100)
 NOISE = np.random.default_rng(0).standard_normal((100, 120))
@@ -81,7 +82,7 @@ def test_our_model_patched_at_its_input_answers_as_for_the_other_number():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A random GPT-2, whose tokenizer has each number below 100 except those in SPLIT."""
+    """A random GPT-2, whose tokenizer has each number below 100 but for 7, and 43 in two."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -103,11 +104,15 @@ def folder(tmp_path_factory):
 def test_a_language_models_streams_and_patches_match_its_own_outputs(folder):
     language = load_language_model(str(folder), None, "cpu")
     adder = LanguageAdder(language, PROMPT, 100)
-    assert sorted(set(NUMBERS) - set(adder.numbers)) == list(SPLIT)
-    tokens = language.tokenizer([f"sum {a}" for a in adder.numbers], return_tensors="pt")
-    states = language.model(tokens["input_ids"], output_hidden_states=True).hidden_states
-    np.testing.assert_allclose(adder.streams[:2], torch.stack(states)[:2, :, 1].detach(), atol=1e-6)
-    _, source, patched = assert_first_patch_equals_the_source(adder)
+    assert set(NUMBERS) - set(adder.numbers) == {7}
+    assert adder.numbers[adder.lengths > 1].tolist() == [43]
+    for a in (0, 42, 43, 44, 99):
+        tokens = language.tokenizer(f"sum {a}", return_tensors="pt")["input_ids"]
+        states = torch.stack(language.model(tokens, output_hidden_states=True).hidden_states)
+        found = adder.streams[:2, adder.numbers == a]
+        np.testing.assert_allclose(found, states[:2, :, -1].detach(), atol=1e-6)
+    base, source, patched = assert_first_patch_equals_the_source(adder)
+    assert 43 not in np.r_[base[:, 0], source[:, 0]]
     tokens = language.tokenizer([f"sum {a}+{b}={a + b}" for a, b in source], return_tensors="pt")
     logits = language.model(tokens["input_ids"]).logits[:, -2].detach()
     expected = logits.gather(1, tokens["input_ids"][:, -1:])[:, 0]
@@ -118,13 +123,37 @@ def test_the_command_counts_split_numbers_and_says_that_the_model_cannot_add(fol
     flags = [f"hf:{folder}", "--layers", "--patch", "--prompt", PROMPT, "--device", "cpu"]
     assert call("grokadd.helix", *flags, "--json") == 0
     found = json.loads(capsys.readouterr().out)
-    assert (found["left_out"], found["consecutive"], len(found["layers"])) == (2, [44, 99], 2)
-    assert (found["layer_fits"]["numbers"], found["layer_patching"]["pairs"]) == (98, 0)
+    assert (found["left_out"], found["consecutive"], len(found["layers"])) == (1, [8, 99], 2)
+    assert (found["split"], found["search"]["layers"]) == (1, 3)
+    assert (found["layer_fits"]["numbers"], found["layer_patching"]["pairs"]) == (99, 0)
     accuracy = found["layer_patching"]["accuracy"]
     assert f"cannot add: it answers {accuracy:.1%}" in patching_table(found["layer_patching"])
     for extra, cure in [(["--numbers", 10], "needs 20"), (["--prompt", "{a}+{b}="], "ending in c")]:
         assert call("grokadd.helix", *flags, *extra) == 2
         assert cure in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("whole", "uneven"), [(range(10), False), (range(10, 100, 10), True)])
+def test_numbers_of_several_tokens_are_read_at_their_last(
+    whole, uneven, folder, tmp_path, capsys, no_figures
+):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = dict.fromkeys(["?", *map(str, [*range(10), *whole]), *(f"##{d}" for d in range(10))])
+    tokenizer = Tokenizer(models.WordPiece({w: i for i, w in enumerate(words)}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    model = shutil.copytree(folder, tmp_path / "model")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model)
+    assert call("grokadd.helix", f"hf:{model}", "--json", "--out", tmp_path / "out") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["split"], found["left_out"]) == (100 - len({*range(10), *whole}), 0)
+    assert ("a period by itself" in helix_summary(found)) == uneven
+    # A random vector for each last digit is periodic, and no circle.
+    first = {c["period"]: c["verdict"] for c in found["search"]["codes"] if c["layer"] == 0}
+    assert (first[10], set(first.values())) == ("periodic", {"periodic"})
+    rows = (tmp_path / "out/periods.csv").read_text().splitlines()
+    assert len(rows) == 1 + len(found["search"]["codes"])
 
 
 def test_half_precision_weights_run_in_float32_on_any_device(folder, tmp_path):

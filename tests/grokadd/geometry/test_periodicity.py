@@ -66,6 +66,9 @@ def draw(kind, rng, count, width, period):
             return table + line + 0.3 * noise
         case "faint table":
             return 0.4 * table + noise
+        case "digit tables":  # what a tokenizer of single digits gives
+            places = [rng.normal(size=(10, width))[a // 10**place % 10] for place in range(3)]
+            return sum(place * 2 ** rng.uniform(-1, 1) for place in places) + 0.1 * noise
         case "ramp":
             return ramp + 0.1 * noise
         case "faint ramp":
@@ -269,3 +272,63 @@ def test_any_matrix_gets_a_verdict_in_strict_json(count, width, period, kind):
     (test,) = json.loads(json.dumps(asdict(fit), allow_nan=False))["periodicity"]
     assert (test["verdict"] == "not testable") == (count < max(16, 4 * period))
     assert kind != "line" or test["verdict"] in ("none", "not testable")
+
+
+def test_a_search_by_layer_tells_helices_from_impostors():
+    rng = np.random.default_rng(10)
+    kinds = ["published helix", "table", "ramp", "flat ellipse", *WITHOUT_PERIOD]
+    found = ga.find_periods([*(draw(kind, rng, 100, 24, 10) for kind in kinds), np.ones((100, 2))])
+    by_layer = [{} for _ in range(found.layers)]
+    for code in found.codes:
+        by_layer[code["layer"]][code["period"]] = code["verdict"]
+    harmonics = dict.fromkeys([10, 5, 10 / 3, 2.5, 2], "periodic")
+    helix = {10: "circle", 5: "circle", 2: "periodic"}
+    assert by_layer == [helix, harmonics, harmonics, {10: "periodic"}, *[{}] * 6]
+    assert list(found.by_period()) == ["10", "5", "3.333", "2.5", "2"]
+    circles, others = found.plot().collections
+    assert circles.get_offsets().tolist() == [[0, 0], [0, 1]]
+    assert len(others.get_offsets()) + 2 == len(found.to_frame()) == 14
+    assert repr(found).count("% circle") == 2
+
+
+def test_a_search_lists_more_than_five_circles_and_seldom_a_faint_tables_harmonic():
+    rng, periods = np.random.default_rng(11), [113 / k for k in (9, 14, 20, 25, 31, 43, 50)]
+    matrix = embedded(np.hstack([circle(113, period) for period in periods]), rng, 32)
+    fit = ga.fit_helix(matrix + 0.05 * rng.normal(size=matrix.shape), "auto")
+    assert sorted(fit.periods, reverse=True) == pytest.approx(periods, rel=0.01)
+    assert {test["verdict"] for test in fit.periodicity} == {"circle"}
+    tables = ga.find_periods([draw("faint table", rng, 100, 64, 20) for _ in range(10)])
+    found = Counter(code["verdict"] for code in tables.codes)
+    assert found["periodic"] > 30
+    assert found["circle"] <= 0.03 * found.total()
+
+
+@pytest.mark.slow
+def test_a_table_of_the_tens_digit_is_no_circle_at_any_of_its_harmonics():
+    rng = np.random.default_rng(12)
+    found = ga.find_periods(
+        [draw(k, rng, 400, 24, 10) for k in ("digit tables", "published helix")]
+    )
+    tables, helix = (
+        {code["period"]: code["verdict"] for code in found.codes if code["layer"] == layer}
+        for layer in (0, 1)
+    )
+    assert {50, 25, 20, 10} <= set(tables)
+    assert set(tables.values()) == {"periodic"}
+    assert helix == {100: "circle", 10: "circle", 5: "circle", 2: "periodic"}
+
+
+@pytest.mark.parametrize(
+    ("streams", "words"),
+    [
+        (circle(100, 10), r"or \[matrix\]"),
+        ([], "no list of matrices"),
+        (3, "no list of matrices"),
+        ([circle(100, 10), circle(99, 10)], "equally many rows"),
+        ([circle(10, 5)], "too few"),
+        ([np.full((20, 2), np.nan)], "NaN"),
+    ],
+)
+def test_what_cannot_be_searched_is_named(streams, words):
+    with pytest.raises(ga.InputError, match=words):
+        ga.find_periods(streams)

@@ -2,11 +2,14 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import combinations
 
 import numpy as np
 import pytest
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
 from support import FIXTURES
 
 import grokadd as ga
@@ -69,3 +72,36 @@ def test_a_run_stored_without_a_verdict_gets_one_with_its_curves_and_collapses(
     circle, line = figures["accuracy"].axes[1].lines[:2]
     assert circle.get_ydata() == pytest.approx([fit.circular for fit in fits])
     assert line.get_ydata() == pytest.approx([fit.linear for fit in fits])
+
+
+def test_the_search_and_the_plot_show_every_period_on_the_users_axes():
+    others = np.column_stack([np.sin(2 * np.pi * A / 7), np.cos(2 * np.pi * A / 7), A % 2])
+    fit, ax = ga.fit_helix(np.hstack([HELIX, others]), "auto"), Figure().add_subplot()
+    assert fit.plot(ax) is ax
+    titles = [plane.get_title() for plane in ax.child_axes]
+    assert titles == ["10: circle", "7: circle", "2: periodic"]
+    assert fit.plot(period=7).get_title() == "T = 7: circle"
+    with pytest.raises(ga.InputError, match="choose from"):
+        fit.plot(period=3)
+
+
+def test_an_animation_moves_the_numbers_on_to_their_final_circle(tmp_path):
+    run, rng = ga.load_run(FIXTURES / "format-1/addition"), np.random.default_rng(0)
+    first, last = run.history[0], run.history[-1]
+    final = np.hstack([HELIX, np.zeros((100, run.settings.width - 3))])
+    rows = {first["step"]: 9 * rng.normal(size=final.shape), last["step"]: final}
+    snapshots = {str(step): torch.from_numpy(each) for step, each in rows.items()}
+    run = replace(run, history=[first, last], snapshots=snapshots)
+    animation, radii = run.animate(tmp_path / "new/run.gif"), []
+    assert Image.open(tmp_path / "new/run.gif").n_frames == 3
+    for frame in (1, 2):
+        animation._func(frame)
+        points = np.vstack([line.get_xydata() for line in animation._fig.axes[0].lines])
+        radii.append(np.hypot(*points.T))
+    assert radii[0].mean() < 0.5
+    assert radii[1] == pytest.approx(np.full(100, HELIX.var(axis=0).sum() ** -0.5))
+    for bad, words in [({"out": tmp_path / "run.mp4"}, r"\.gif"), ({"period": 1}, "a period")]:
+        with pytest.raises(ga.InputError, match=words):
+            run.animate(**bad)
+    with pytest.raises(ga.InputError, match="two steps"):
+        replace(run, history=[]).animate()

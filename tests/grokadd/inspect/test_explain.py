@@ -213,7 +213,7 @@ def test_a_model_from_elsewhere_is_explained_and_traced_by_its_own_layers(tmp_pa
     stored, foreign = ga.explain_model(run), ga.explain_model(run.model, task=run.task)
     assert stored.findings == foreign.findings
     trace = run.trace(["3+7"], {"gru": lambda x: x * 0})
-    assert list(trace) == foreign.findings["streams"]
+    assert list(trace) == [*foreign.findings["streams"], "head"]
     torch.testing.assert_close(trace.logits[0, 0], run.model.head.bias)
     with pytest.raises(ga.InputError, match="with its task"):
         ga.explain_model(run.model)

@@ -4,10 +4,14 @@ import shutil
 
 import pytest
 import torch
+from own_code import Larger
 from support import FIXTURES
+from torch import nn
 
 import grokadd as ga
+from grokadd.models.tracing import Opened
 from grokadd.models.transformer import build_model
+from grokadd.models.user_model import Adapter
 from grokadd.tasks.questions import parse_question
 
 STORED = FIXTURES / "format-1" / "addition"
@@ -113,3 +117,49 @@ def test_a_thousands_mark_never_follows_a_leading_zero():
     assert parse_question("500+500=1,000", "add") == (500, 500, 1000)
     with pytest.raises(ga.InputError, match="is not a problem"):
         parse_question("500+0,500", "add")
+
+
+class LengthFirst(nn.Module):
+    """torch's own layers in their default layout, with a dropout that is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.drop, self.head = nn.Embedding(10, 8), nn.Dropout(0.5), nn.Linear(8, 10)
+        layer = nn.TransformerEncoderLayer(8, 2, 12)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1])
+        x = self.encoder(self.drop(self.tokens(tokens.T)), mask)
+        return self.head(self.drop(x)).transpose(0, 1)
+
+
+@pytest.mark.parametrize("count", [2, 3])  # three problems are as many as their tokens
+def test_a_model_from_elsewhere_is_traced_by_any_module_and_left_as_it_was(count):
+    model, texts = LengthFirst(), ["1,2", "3,4", "5,6"][:count]
+    model.drop.eval()
+    trace = ga.trace_model(model, texts, task=Larger())
+    assert (model.training, model.encoder.training, model.drop.training) == (True, True, False)
+    assert "drop" not in trace
+    assert trace["encoder.layers.1.linear1"].shape == (count, 3, 12)
+    torch.testing.assert_close(trace["tokens"], model.tokens(trace.tokens))
+    torch.testing.assert_close(trace.logits, model.eval()(trace.tokens))
+    swapped = ga.trace_model(model, trace.tokens, {"encoder.layers.0": lambda x: x.flip(0)})
+    torch.testing.assert_close(swapped.logits, trace.logits.flip(0))
+    streams = Opened(Adapter(model, None), trace.tokens).streams
+    assert streams == ["tokens", "encoder.layers.0", "encoder.layers.1"]
+
+
+@pytest.mark.parametrize(
+    ("model", "problems", "words"),
+    [
+        ("gpt2", ["1,2"], "give a torch module"),
+        (LengthFirst(), ["1,2"], "the task that spells"),
+        (LengthFirst(), torch.ones(2, 3), "give whole numbers"),
+        (LengthFirst(), torch.ones(3, dtype=int), r"\(problems, length\)"),
+        (nn.Sequential(nn.Embedding(2, 2), nn.GRU(2, 2)), torch.ones(1, 3, dtype=int), "a tuple"),
+    ],
+)
+def test_what_cannot_be_traced_is_named(model, problems, words):
+    with pytest.raises(ga.InputError, match=words):
+        ga.trace_model(model, problems)
