@@ -33,6 +33,7 @@ def recipe(stored: Any, optimizer: str | None = None) -> Any:
     if not isinstance(stored, dict):
         return stored
     stored = {"precision": "float32" if stored.get("precise_loss") else "auto"} | stored
+    stored.setdefault("study_evaluations", stored.get("epochs") if stored.get("early_stop") else 40)
     if "embedding_rate" not in stored:
         return stored
     values = _UNSTATED | stored | {"muon_embedding_rate": stored["embedding_rate"]}

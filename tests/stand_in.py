@@ -177,6 +177,7 @@ def stand_in_card():
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
+        "get_device_capability": lambda device=None: (7, 5),  # too old for Triton's kernels
         "is_bf16_supported": lambda **_: True,
         "is_current_stream_capturing": lambda: False,
         "default_generators": (generator,),

@@ -76,8 +76,9 @@ def _scoring_seconds(trainer: Trainer, evaluations: int) -> float:
     probed = sum(len(rows) for split in trainer.probes.values() for rows in split.values())
     mark(engine, plan.task, probes[::every])  # grows the scratch memory
     evaluation = marking(probes[::every]) * probed / len(probes[::every])
-    if plan.training.early_stop:
-        evaluation += marking(stacked(only(trainer.splits["validation"], plan.settings.cells)))
+    if plan.check_every:
+        validation = marking(stacked(only(trainer.splits["validation"], plan.settings.cells)))
+        evaluation += validation * max(1, plan.training.eval_every / plan.check_every)
     test = stacked(trainer.splits["test"])
     final = marking(test)
     if not _likely_to_learn(plan):

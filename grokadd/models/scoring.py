@@ -7,7 +7,7 @@ decides it, and only the wrong answers need decoding.
 
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from grokadd.models.engines import Engine, TorchEngine
+from grokadd.models.engines import UNSCORED, Engine, TorchEngine
+from grokadd.models.model import FlatLayout, Model
+from grokadd.models.stacked.choice import can_stack, fused_pass
 from grokadd.tasks.splits import Grouped, counts_by_group, stacked
 from grokadd.tasks.task import (
     GAP,
@@ -30,7 +32,10 @@ from grokadd.tasks.task import (
     sorting_order,
 )
 
-_PIECE = 8192  # problems whose logits are held at once
+if TYPE_CHECKING:
+    from grokadd.models.stacked.fused import FusedStack
+
+_PIECE, _CARD_PIECE = 8192, 32_768  # problems whose logits are held at once
 
 
 class Scores(TypedDict):
@@ -88,15 +93,64 @@ def mark(engine: Engine, task: Task, problems: Problems) -> Marks:
     return correct
 
 
-def mean_loss(engine: Engine, task: Task, problems: Problems, answer_only: bool) -> float:
+def mean_loss(engine: Engine, sequences: Sequences) -> float:
     """Cross-entropy for each scored token, without dropout."""
-    sequences = task.encode(problems[sorting_order(problems)]).scoring(answer_only)
     sums = []
     for piece in _pieces(len(sequences)):
         logits = _logits(engine, sequences[piece])
         targets = torch.from_numpy(sequences[piece].targets()).to(logits.device).long()
         sums.append(functional.cross_entropy(logits, targets, reduction="none").double().sum())
     return torch.stack(sums).sum().item() / int((sequences.stop - sequences.first).sum())
+
+
+class Exam:
+    """Sequences that a model is scored on again and again, as it trains."""
+
+    def __init__(self, engine: Engine, sequences: Sequences) -> None:
+        self._engine, self._sequences = engine, sequences
+
+    def marks(self) -> Marks:
+        return mark_sequences(self._engine, self._sequences)
+
+    def mean_loss(self) -> float:
+        return mean_loss(self._engine, self._sequences)
+
+
+class CardExam:
+    """An `Exam` that stays on the GPU, and is taken by its kernels."""
+
+    def __init__(self, model: Model, fused: "FusedStack", sequences: Sequences) -> None:
+        inputs, scored = sequences.tokens[:, :-1], sequences.scored_mask()
+        pairs = np.stack([inputs, np.where(scored, sequences.tokens[:, 1:], UNSCORED)])
+        self._pieces = torch.from_numpy(pairs).int().to(model.device).split(_CARD_PIECE, dim=1)
+        self._parameters = [model.get_parameter(name) for name in FlatLayout(model).shapes]
+        self._fused, self._scored = fused, int(scored.sum())
+
+    def _logits_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
+        weights = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
+        for inputs, targets in self._pieces:
+            yield self._fused.logits(weights[None], inputs[None])[0], targets.long()
+
+    def marks(self) -> Marks:
+        correct = [
+            ((logits.argmax(dim=1).view_as(targets) == targets) | (targets == UNSCORED)).all(dim=1)
+            for logits, targets in self._logits_and_targets()
+        ]
+        return torch.cat(correct).cpu().numpy()
+
+    def mean_loss(self) -> float:
+        losses = [
+            functional.cross_entropy(logits, targets.flatten(), reduction="none")
+            for logits, targets in self._logits_and_targets()
+        ]
+        return torch.cat(losses).sum(dtype=torch.float64).item() / self._scored
+
+
+def exam(engine: Engine, sequences: Sequences) -> Exam | CardExam:
+    """The quickest that takes this model. A CPU is quickest on sorted problems."""
+    model, shape = engine.model, (1, 1, sequences.tokens.shape[1] - 1)
+    fused = fused_pass(model, shape, training=False) if can_stack(model) else None
+    return CardExam(model, fused, sequences) if fused else Exam(engine, sequences)
 
 
 def _greedy_replies(engine: Engine, task: Task, problems: Problems) -> Tokens:

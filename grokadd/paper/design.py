@@ -23,7 +23,6 @@ from smoothrate._runkit.storage import DamagedFile
 
 KIND = "grokadd study"
 MAX_REPEATS, MAX_BUDGETS = 1000, 10
-_EVALUATIONS = 40  # within the smallest budget
 _KEPT = ("repeats", "equal")  # unless they are given, a folder keeps its own
 _REPLACING = {"optimizer": "optimizer", "lr": "lr", "rates": "lr", "dropout": "dropout"}
 
@@ -96,8 +95,8 @@ class Design:
                 values.setdefault("batch", min(base["batch"], math.ceil(size / batches)))
         values["steps"] = max(1, round(share * whole.steps))
         shortest = max(1, round(share * min(settings.budgets, default=whole.steps)))
-        evaluations = base["epochs"] if base["early_stop"] else _EVALUATIONS
-        return resolve(values | {"eval_every": math.ceil(shortest / evaluations)}, base)
+        every = math.ceil(shortest / base["study_evaluations"])
+        return resolve(values | {"eval_every": every}, base)
 
     def to_config(self) -> dict[str, Any]:
         head = {"kind": KIND, "studies": self.held}

@@ -88,6 +88,8 @@ class Progress:
     history: list[Evaluation] = field(default_factory=list)
     produced_by: dict[str, Any] | None = None  # a stamp of the settings
     precisions: list[str] = field(default_factory=list)  # in which steps were taken
+    # For the early stop: the step and the validation loss at the end of each recent epoch.
+    epoch_losses: list[tuple[int, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -145,12 +147,12 @@ def _page_paths(folder: Path, page: int) -> list[Path]:
     return [folder / _EVALUATIONS / f"{page:04d}{copy}.safetensors" for copy in "ab"]
 
 
-def _save_pages(folder: Path, history: list[Evaluation], embeddings: Tensors) -> int:
+def _save_pages(folder: Path, history: list[Evaluation], embeddings: Tensors, since: int) -> int:
     """Write each full page of evaluations that is not there yet. Returns the number of pages."""
     for page in range(pages := len(history) // _PAGE):
         rows = history[page * _PAGE : (page + 1) * _PAGE]
-        # A run that fell back on an earlier checkpoint fills its last page for a second time.
-        just_filled = rows[-1] is history[-1]
+        # A run that fell back on an earlier checkpoint fills its last pages for a second time.
+        just_filled = rows[-1]["step"] > since
         for path in _page_paths(folder, page):
             if just_filled or not path.exists():
                 path.parent.mkdir(exist_ok=True)
@@ -167,10 +169,13 @@ def _load_page(folder: Path, page: int) -> tuple[Tensors, str]:
         return load_tensors(second)
 
 
-def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """It holds the latest evaluations only, and counts the pages that hold the earlier ones."""
+def save_checkpoint(folder: Path, checkpoint: Checkpoint, since: int = 0) -> None:
+    """It holds the latest evaluations only, and counts the pages that hold the earlier ones.
+
+    `since` is the step of the checkpoint that this one follows on.
+    """
     history = checkpoint.progress.history
-    pages = _save_pages(folder, history, checkpoint.embeddings)
+    pages = _save_pages(folder, history, checkpoint.embeddings, since)
     rows = history[pages * _PAGE :]
     latest = {str(row["step"]): checkpoint.embeddings[str(row["step"])] for row in rows}
     parts = {"weights": checkpoint.weights, "optimizer": checkpoint.optimizer, "embeddings": latest}

@@ -94,6 +94,11 @@ class RunPlan:
         return self.training_size / self.training.batch
 
     @property
+    def check_every(self) -> int:
+        """Steps between two looks of the early stop, which are an epoch apart; 0 without it."""
+        return max(1, round(self.epoch_steps)) if self.training.early_stop else 0
+
+    @property
     def trains_on_all_at_once(self) -> bool:
         """Whether every step has the same batch: the whole training set."""
         listed = not self.task.drawn and self.training.cell_weights is None

@@ -1,10 +1,11 @@
 """Named ways to train. A recipe gives a value to each setting that a request may leave open.
 
-Beside fields of the settings, it has four that only help to fill others in:
+Beside fields of the settings, it has five that only help to fill others in:
 
 - `epochs`: passes over the training problems, where `steps` is None;
 - `other_optimizer_lr`: the learning rate of the optimiser that is not the recipe's own;
 - `longest_interval`: the most steps between evaluations, by default;
+- `study_evaluations`: how many a study makes within its smallest budget;
 - a `batch` of None, which is the whole training set.
 """
 
@@ -40,6 +41,7 @@ PAPER: Recipe = WITHOUT_CELLS | {
     "epochs": 1000,
     "early_stop": True,
     "longest_interval": MAX_STEPS,
+    "study_evaluations": 100,
     "optimizer": "adamw",
     "lr": 1e-4,
     "other_optimizer_lr": DEFAULT_LR["muon"],
@@ -64,6 +66,7 @@ STUDY = PAPER_SHORT | {
     "answer_only": True,
     "batch": 256,
     "steps": 1600,
+    "study_evaluations": 40,
     "optimizer": "muon",
     "lr": 0.008,
     "other_optimizer_lr": DEFAULT_LR["adamw"],

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -16,7 +16,8 @@ from grokadd.geometry.fit import helix_r2
 from grokadd.grokking.progress import FourierMeasures, cross_entropy, fourier_measures
 from grokadd.models.engines import Engine, TorchEngine, precision_of
 from grokadd.models.model import Model
-from grokadd.models.scoring import mark, mark_sequences, mean_loss
+from grokadd.models.scoring import exam, mark
+from grokadd.models.stacked.choice import can_stack
 from grokadd.models.transformer import Transformer
 from grokadd.models.user_model import check_answers
 from grokadd.runs.folder import Checkpoint, Evaluation, Progress, SplitScores, Tensors
@@ -26,7 +27,7 @@ from grokadd.tasks.lineage import unseen
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.settings import SPLITS
 from grokadd.tasks.splits import Grouped, noisy_answers, only, stacked, trial_sequences
-from grokadd.tasks.task import Answers, Count, Marks, Problems, Sequences, count
+from grokadd.tasks.task import Answers, Count, Marks, Problems, Sequences, count, sorting_order
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.own_parts import OwnOptimizer, measure, schedule_factor
 from grokadd.training.ranks import Ranks
@@ -35,7 +36,6 @@ from grokadd.training.stack import (
     Block,
     Capture,
     Stack,
-    can_stack,
     capture_cuda_graph,
     input_shape,
     table_of,
@@ -120,10 +120,11 @@ class Trainer:
         self.stepper = None  # it fixed what is frozen, and DDP must drop its hooks first
 
     def steps_ahead(self, limit: int) -> range:
-        """The next steps, up to an evaluation."""
+        """The next steps, up to an evaluation or a look of the early stop."""
         self._enter_phase()
-        step, every = self.progress.step, self.training.eval_every
-        marks = ((step // every + 1) * every, self.training.phase_change, self.plan.steps)
+        step, intervals = self.progress.step, (self.training.eval_every, self.plan.check_every)
+        marks = [(step // every + 1) * every for every in intervals if every]
+        marks += [self.training.phase_change, self.plan.steps]
         return range(step, min(mark for mark in marks if mark > step))[:limit]
 
     @cached_property
@@ -247,25 +248,59 @@ class Trainer:
         if not math.isfinite(loss):
             self.progress.ending = "diverged"
 
+    @cached_property
+    def _validation_loss(self) -> Callable[[], float]:
+        problems = stacked(only(self.splits["validation"], self.plan.data.cells))
+        spelled = self.task.encode(problems[sorting_order(problems)])
+        return exam(self.engine, spelled.scoring(self.training.answer_only)).mean_loss
+
+    @property
+    def epoch_ended(self) -> bool:
+        """Whether the early stop needs the validation loss now."""
+        step, every = self.progress.step, self.plan.check_every
+        return bool(every) and step % every == 0 and self.progress.ending is None
+
+    def note_epoch(self) -> Progress:
+        """Take that loss alone, which costs far less than an evaluation."""
+        progress, loss = self.progress, self._validation_loss()
+        if math.isfinite(loss):
+            progress.epoch_losses.append((progress.step, loss))
+            del progress.epoch_losses[: -2 * STOP_EPOCHS]
+        else:
+            progress.ending = "diverged"
+        return progress
+
+    @property
+    def _has_stalled(self) -> bool:
+        if not self.epoch_ended:
+            return False
+        rows = self.progress.history[-2 * STOP_EPOCHS :]
+        known = {row["step"]: row["validation"]["loss"] for row in rows}
+        known |= dict(self.progress.epoch_losses)
+        ends = range(self.progress.step, self.training.phase_change, -self.plan.check_every)
+        losses = [known[step] for step in ends[: 2 * STOP_EPOCHS] if step in known]
+        return has_stalled(losses[::-1], STOP_EPOCHS)
+
     @property
     def evaluation_due(self) -> bool:
-        step, plan = self.progress.step, self.plan
-        due = step % self.training.eval_every == 0 or step in (
-            self.training.phase_change,
-            plan.steps,
-        )
-        return due and self.progress.ending is None
+        step, training = self.progress.step, self.training
+        due = step % training.eval_every == 0 or step in (training.phase_change, self.plan.steps)
+        return self.progress.ending is None and (due or self._has_stalled)
 
     @cached_property
     def _unmirrored_probes(self) -> Marks:
         return self.plan.unmirrored(stacked(self.probes["test"]))
 
-    def _marks(self, split: str) -> Marks:
+    def _marker(self, split: str) -> Callable[[], Marks]:
         """Training is scored on its own labels, so that memorising the noisy ones shows."""
-        problems = stacked(self.probes[split])
-        if split == "train" and self.training.label_noise:
-            return mark_sequences(self.engine, self.labelled(problems))
-        return mark(self.engine, self.task, problems)
+        order = sorting_order(problems := stacked(self.probes[split]))
+        spell = self.labelled if split == "train" else self.task.encode
+        probes, places = exam(self.engine, spell(problems[order])), np.argsort(order)
+        return lambda: probes.marks()[places]
+
+    @cached_property
+    def _markers(self) -> dict[str, Callable[[], Marks]]:
+        return {split: self._marker(split) for split in SPLITS}
 
     def _scores(self, split: str, correct: Marks, counted: Marks | None = None) -> SplitScores:
         """Of the split's probes, or the `counted` ones. Each stands for its share of its cell."""
@@ -306,7 +341,7 @@ class Trainer:
 
     def _weight_norm(self) -> float:
         weights = (p.detach().abs() if p.is_complex() else p for p in self.model.parameters())
-        return math.hypot(*(p.detach().double().norm().item() for p in weights))
+        return torch.cat([p.detach().flatten() for p in weights]).double().norm().item()
 
     @cached_property
     def _trial(self) -> tuple[Sequences, Model]:
@@ -321,7 +356,7 @@ class Trainer:
             check_answers(self.model, self.task, sample, progress.step, reopened)
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         embedding = self.model.number_embeddings(self.task.number_tokens)
-        marks = {split: self._marks(split) for split in SPLITS}
+        marks = {split: marker() for split, marker in self._markers.items()}
         row: Evaluation = {
             "step": progress.step,
             "epoch": progress.step / plan.epoch_steps,
@@ -338,9 +373,8 @@ class Trainer:
         if plan.data.test_digits is not None:
             row["beyond"] = self.score_beyond(_LONG_PROBES)
         if self.training.early_stop:
-            problems = stacked(only(self.splits["validation"], plan.data.cells))
-            loss = mean_loss(self.engine, self.task, problems, self.training.answer_only)
-            row["validation"]["loss"] = loss
+            noted = dict(progress.epoch_losses).get(progress.step)
+            row["validation"]["loss"] = self._validation_loss() if noted is None else noted
         if isinstance(self.task, Modular):
             with np.errstate(all="ignore"):  # divergence is read from the losses
                 self._add_modular_measures(row, self.task, embedding)
@@ -353,15 +387,8 @@ class Trainer:
         self.embeddings[str(progress.step)] = embedding
         if progress.step == plan.steps:
             progress.ending = "finished"
-        elif _generalises(row, self.training.stop_at):
+        elif _generalises(row, self.training.stop_at) or self._has_stalled:
             progress.ending = "stopped early"
-        elif self.training.early_stop:
-            rows = [row for row in progress.history if row["step"] > self.training.phase_change]
-            window = max(
-                1, round(STOP_EPOCHS * max(1, plan.epoch_steps) / self.training.eval_every)
-            )
-            if has_stalled([row["validation"]["loss"] for row in rows], window):
-                progress.ending = "stopped early"
         return progress
 
 

@@ -147,12 +147,14 @@ class Options:
             check_tensorboard()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Member:
     folder: Path
     trainer: Trainer
     clock: Stopwatch
     listeners: list[Callback]
+    saves_each_evaluation: bool
+    saved_step: int
 
 
 def stacks_of(runs: Runs, cards: int = 1) -> list[Runs]:
@@ -216,7 +218,10 @@ def _train_together(runs: Runs, device: str, options: Options) -> bool:
             if options.tensorboard and ranks.leads:
                 log = tensorboard_log(folder, trainer.progress.history)
                 listeners.insert(0, held.enter_context(log))
-            members.append(_Member(folder, trainer, Stopwatch(trainer.progress.seconds), listeners))
+            # A GPU reaches the next evaluation in less time than a checkpoint takes.
+            each = bool(options.on_eval or options.tensorboard) or ranks.device.type == "cpu"
+            clock, step = Stopwatch(trainer.progress.seconds), trainer.progress.step
+            members.append(_Member(folder, trainer, clock, listeners, each, step))
         if members:
             advance: Advance = _advance_alone
             if len(runs) > 1:
@@ -317,10 +322,12 @@ def _after_block(member: _Member, loss: float, saving: bool) -> Evaluation | Non
     """Evaluate and save, if either is due. Returns a new row of the history."""
     trainer, ranks = member.trainer, member.trainer.ranks
     trainer.record_loss(loss)
+    if trainer.epoch_ended:
+        trainer.progress = ranks.from_leader(trainer.note_epoch)
     if evaluated := trainer.evaluation_due:
         trainer.progress = ranks.from_leader(trainer.evaluate)
     _keep_if_due(member)  # before the checkpoint, so that a resumed run has it
-    if evaluated or saving or trainer.progress.ending:
+    if (evaluated and member.saves_each_evaluation) or saving or trainer.progress.ending:
         trainer.progress.seconds = member.clock.seconds
         ranks.from_leader(partial(_save, member))
     if not evaluated or trainer.progress.ending == "diverged":
@@ -339,7 +346,8 @@ def _keep_if_due(member: _Member) -> None:
 
 
 def _save(member: _Member) -> None:
-    save_checkpoint(member.folder, member.trainer.checkpoint())
+    save_checkpoint(member.folder, member.trainer.checkpoint(), member.saved_step)
+    member.saved_step = member.trainer.progress.step
     extend_history(member.folder, member.trainer.progress.history)
 
 

@@ -10,15 +10,14 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from grokadd.models.engines import UNSCORED, pinned_kernels, precision_of, products_in
-from grokadd.models.model import Model
-from grokadd.models.stacked.plain import StackedTransformer
+from grokadd.models.engines import UNSCORED, pinned_kernels
+from grokadd.models.stacked.choice import training_pass
 from grokadd.models.transformer import Transformer
 from grokadd.tasks.task import Problems, Sequences, Task
 from grokadd.training.optimizer import FlatOptimizer, Optimizer
@@ -101,11 +100,6 @@ MOST_SEQUENCES = 32_768  # in a step; CUDA's attention kernels take fewer than 2
 _ENCODED_AT_ONCE = 65_536
 
 
-def can_stack(model: Model) -> bool:
-    """`StackedTransformer` never calls `forward`, and has the layers with norms only."""
-    return isinstance(model, Transformer) and model.is_stock and model.config.is_stackable
-
-
 def _pieces(problems: Problems) -> list[Problems]:
     return np.split(problems, range(_ENCODED_AT_ONCE, len(problems), _ENCODED_AT_ONCE))
 
@@ -156,7 +150,7 @@ class Block:
         )
 
 
-Inputs = list[tuple[Tensor, Tensor, list[int]]]  # each step's tokens, learning rates and seeds
+Inputs = list[tuple[Tensor, Tensor, Any]]  # each step's tokens, learning rates and seeds
 
 
 class Stack:
@@ -184,9 +178,8 @@ class Stack:
         count, device, (batch, length) = len(models), models[0].device, shape
         self._ranks, self._mine = ranks, ranks.share(batch)
         own_shape = count, self._mine.stop - self._mine.start, length
-        self.network = StackedTransformer(models[0].config, own_shape, device)
+        self.network = training_pass(models[0], own_shape)
         self.optimizer = FlatOptimizer(models, optimizers)
-        self._precision, self._precise = precision_of(models[0]), models[0].precise_loss
         # A replayed step finds its inputs, and leaves its results, where the captured one did.
         self._tokens = torch.zeros(count, batch, 2, length, dtype=torch.int32, device=device)
         self._lr = torch.zeros(count, 1, device=device)
@@ -205,18 +198,11 @@ class Stack:
         return [self._differentiate, self._update]
 
     def _differentiate(self) -> None:
-        weights = self.optimizer.weights.detach().requires_grad_()
-        inputs, targets = self._tokens[:, self._mine].unbind(2)
-        with products_in(self._precision, weights.device):
-            logits = self.network.logits(self.optimizer.layout.views(weights), inputs)
-        logits = logits.flatten(0, 1).to(torch.float64 if self._precise else torch.float32)
-        losses = functional.cross_entropy(
-            logits, targets.long().flatten(), ignore_index=UNSCORED, reduction="none"
-        )
+        mine = self._tokens[:, self._mine]
+        losses, gradient = self.network.differentiate(self.optimizer.weights, mine)
         scored = (self._tokens[:, :, 1] != UNSCORED).sum(dim=(1, 2))
-        means = losses.view(len(weights), -1).sum(dim=1) / scored
-        self._gradient.copy_(torch.autograd.grad(means.sum(), weights)[0])
-        self._losses.add_(means.detach())
+        torch.div(gradient, scored[:, None], out=self._gradient)
+        self._losses.add_(losses / scored)
 
     def _update(self) -> None:
         self.optimizer.step(self._gradient, self._lr)
@@ -228,7 +214,7 @@ class Stack:
         rates = torch.tensor([block.rates for block in blocks], dtype=torch.float32, device=device)
         gathered = [block.table[own] for block, own in zip(blocks, rows, strict=True)]
         by_step = zip(*(block.seeds for block in blocks), strict=True)
-        seeds = [[seed + self._mine.start for seed in step] for step in by_step]
+        seeds = self.network.send_seeds([[s + self._mine.start for s in step] for step in by_step])
         return list(zip(torch.stack(gathered, dim=1), rates.T[..., None], seeds, strict=True))
 
     def run(self, inputs: Inputs, parts: list[Work], rehearsal: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Several transformers of one shape as one computation, for a GPU.
+"""A stack's pass in plain torch, for any size and any device.
 
 The mathematics is that of `transformer.py`. Every weight has a leading dimension of models, so a
 linear layer is one batched product. Dropout's masks are an input: all of a model's are drawn before
@@ -6,7 +6,7 @@ the step, in one operation, from that model's seed. So they do not depend on its
 CUDA graph holds no generator.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from grokadd.models.config import ModelConfig
+from grokadd.models.engines import UNSCORED, products_in
+from grokadd.models.model import FlatLayout
 from grokadd.models.positions import sinusoidal_positions
 
 
@@ -30,13 +32,21 @@ class _Masked(torch.autograd.Function):
         return torch.ops.aten.native_dropout_backward(gradient, *context.mask), None, None
 
 
-class StackedTransformer:
-    """Holds no weights, and takes tokens of one `shape` only: (models, batch, length)."""
+class PlainStack:
+    """Takes tokens of one `shape` only: (models, batch, length)."""
 
     def __init__(
-        self, config: ModelConfig, shape: tuple[int, int, int], device: torch.device
+        self,
+        config: ModelConfig,
+        layout: FlatLayout,
+        shape: tuple[int, int, int],
+        precision: str,
+        device: torch.device,
+        precise_loss: bool = False,
     ) -> None:
         self.config, (models, self.batch, self.length) = config, shape
+        self._layout, self._precision = layout, precision
+        self._loss_type = torch.float64 if precise_loss else torch.float32
         self._sinusoids = sinusoidal_positions(self.length, config.width).to(device)
         self._tables = config.vocabulary * torch.arange(models, device=device)[:, None, None]
         self._causal = torch.full((self.length, self.length), -torch.inf, device=device).triu(1)
@@ -47,12 +57,27 @@ class StackedTransformer:
         self.masks = kept.split(sizes * config.layers, dim=1) if sizes else ()
         self._kept, self._generator = kept.unbind(), torch.Generator(device)
 
+    def send_seeds(self, seeds: list[list[int]]) -> Iterable[Sequence[int]]:
+        return seeds
+
     def draw_masks(self, seeds: Sequence[int]) -> None:
-        """For the passes that follow, from a seed for each model."""
         if self.masks:
             for kept, seed in zip(self._kept, seeds, strict=True):
                 self._generator.manual_seed(seed)
                 kept.bernoulli_(1 - self.config.dropout, generator=self._generator)
+
+    def differentiate(self, weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        weights, (inputs, targets) = weights.detach().requires_grad_(), tokens.unbind(2)
+        with products_in(self._precision, weights.device):
+            logits = self.logits(self._layout.views(weights), inputs).flatten(0, 1)
+        losses = functional.cross_entropy(
+            logits.to(self._loss_type),
+            targets.long().flatten(),
+            ignore_index=UNSCORED,
+            reduction="none",
+        )
+        sums = losses.view(len(weights), -1).sum(dim=1)
+        return sums.detach(), torch.autograd.grad(sums.sum(), weights)[0]
 
     def logits(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
         """Training logits, (models, batch · length, vocabulary).

@@ -244,7 +244,9 @@ def test_scoring_matches_token_by_token_decoding(device):
             StockTransformer(model).to(device).summed_loss(tokens, False)
             / (tokens[:, 1:] != PAD).sum()
         )
-        assert mean_loss(engine, task, ids, False) == pytest.approx(loss.item(), rel=1e-4)
+        assert mean_loss(engine, task.encode(ids).scoring(False)) == pytest.approx(
+            loss.item(), 1e-4
+        )
 
 
 def test_newton_schulz_is_its_polynomial_on_the_singular_values():

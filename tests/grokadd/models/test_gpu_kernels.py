@@ -1,0 +1,152 @@
+"""The Triton kernels against the plain model: on a GPU, or else in Triton's interpreter."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from grokadd.models.config import ModelConfig
+from grokadd.models.engines import TorchEngine
+from grokadd.models.model import FlatLayout
+from grokadd.models.scoring import CardExam, Exam, exam
+from grokadd.models.stacked import choice
+from grokadd.models.stacked.plain import PlainStack
+from grokadd.models.transformer import Layer, build_model
+from grokadd.tasks.task import Sequences
+
+fused = pytest.importorskip("grokadd.models.stacked.fused")
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+pytestmark = [pytest.mark.slow, *[pytest.mark.gpu] * HAS_GPU]  # the stand-in cannot run them
+
+PAPER = {"architecture": "paper", "dropout": 0.1, "embedding_scale": "tutorial", "layers": 2}
+ODD = {"dropout": 0.3, "width": 24, "heads": 3, "ffn": 70, "layers": 1, "vocabulary": 13}
+LARGEST = {"width": 128, "heads": 2, "layers": 1, "vocabulary": 128, "max_length": 33}
+SEED = 2**61 + 2**32 - 3  # a batch's seeds carry into the upper half
+
+
+@pytest.fixture(autouse=True)
+def kernels_anywhere(monkeypatch):
+    monkeypatch.setattr(choice, "has_kernels", lambda device: True)
+
+
+def new_models(number, precision="float32", **settings):
+    config = ModelConfig(**{"vocabulary": 105, "max_length": 12} | settings)
+    models = [build_model(config, seed).to(DEVICE) for seed in range(number)]
+    weights = FlatLayout(models[0]).gather(models)
+    weights += 0.05 * torch.randn(weights.shape, generator=torch.Generator()).to(DEVICE)
+    models[0].training_precision = precision
+    return models, weights
+
+
+def kept(seed, site, batch, length, columns, rate):
+    """The kernels' dropout, (batch, length, columns)."""
+
+    def scramble(x):
+        x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+        return (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+
+    def mix(x):
+        return (y := scramble(x)) ^ (y >> 16)
+
+    def spread(x):
+        return x.astype(np.uint32) * np.uint32(0x9E3779B9)
+
+    seeds = seed + np.arange(batch)[:, None]
+    key = mix(seeds.astype(np.uint32)) + (seeds >> 32).astype(np.uint32)
+    key = mix(key + spread(256 * site + np.arange(length)))
+    return torch.from_numpy(scramble(key[..., None] + spread(columns)) >= int(rate * 2**32))
+
+
+def plain_loss(model, inputs, targets, seed, monkeypatch):
+    """In float64, under the kernels' masks."""
+    sites, (batch, length), config = count(), inputs.shape, model.config
+
+    def drop(layer, x):
+        columns = np.arange(x.shape[-1])
+        if x.ndim == 4:
+            columns = (256 * np.arange(config.heads)[:, None] + columns).ravel()
+        mask = kept(seed, next(sites), batch, length, columns, config.dropout)
+        if x.ndim == 4:
+            mask = mask.view(batch, length, config.heads, length).transpose(1, 2)
+        return x * mask / (1 - config.dropout)
+
+    monkeypatch.setattr(Layer, "_drop", drop)
+    for layer in model.cpu().double().layers:  # so that the pattern is formed
+        layer.attn.hook_pattern.register_forward_hook(lambda *_: None)
+    return cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "precision", "tolerance"),
+    [
+        (PAPER, (1, 8, 10), "float32", 1e-5),
+        (ODD, (2, 21, 7), "float32", 1e-5),
+        (LARGEST, (1, 3, 32), "float32", 1e-5),
+        (PAPER, (3, 700, 10), "float32", 1e-5),
+        (PAPER | {"width": 32}, (3, 700, 9), "float32", 1e-5),
+        ({}, (3, 700, 10), "bfloat16", 0.03),
+    ],
+)
+def test_loss_and_gradients_match_the_plain_model(
+    settings, shape, precision, tolerance, monkeypatch
+):
+    if shape[1] > 100 and not HAS_GPU:
+        pytest.skip("the interpreter is slow, and its bfloat16 is wrong")
+    if not HAS_GPU:  # so that a program takes several tiles
+        monkeypatch.setattr(fused, "PROGRAMS", [2 * shape[0] * settings.get("heads", 4)])
+    models, weights = new_models(shape[0], precision, **settings)
+    layout, vocabulary = FlatLayout(models[0]), models[0].config.vocabulary
+    tokens = torch.randint(vocabulary, (*shape[:2], 2, shape[2]), generator=torch.Generator())
+    tokens[:, ::2, 1, :3] = -100
+    network = fused.FusedStack(models[0].config, layout, shape[0], precision, DEVICE)
+    network.draw_masks(*network.send_seeds([[*range(shape[0] - 1), SEED]]))
+    losses, gradient = network.differentiate(weights, tokens.int().to(DEVICE))
+    if HAS_GPU:
+        assert torch.equal(gradient, network.differentiate(weights, tokens.int().cuda())[1])
+
+    (expected := plain_loss(models[-1], *tokens[-1].unbind(1), SEED, monkeypatch)).backward()
+    assert losses[-1].item() == pytest.approx(expected.item(), rel=tolerance)
+    found = layout.views(gradient[-1].cpu())
+    for name, parameter in models[-1].named_parameters():
+        assert (found[name] - parameter.grad).norm() < tolerance * parameter.grad.norm(), name
+
+
+def test_dropout_is_independent_across_sequences_positions_sites_and_columns():
+    masks = torch.stack([kept(SEED, site, 20_001, 2, np.arange(32), 0.1) for site in (0, 1)], 1)
+    assert masks.float().mean() == pytest.approx(0.9, abs=0.001)
+    entries = torch.cat([masks[1:], masks[:-1]], dim=1).flatten(1).float()
+    correlations = entries.T.corrcoef().fill_diagonal_(0) * len(entries) ** 0.5
+    assert correlations.abs().max() < 5.5 and correlations.std() == pytest.approx(1, abs=0.05)
+
+
+def test_an_exam_on_the_card_marks_as_the_plain_model_does(monkeypatch):
+    monkeypatch.setattr("grokadd.models.scoring._CARD_PIECE", 8)
+    (model,), _ = new_models(1, **ODD)
+    tokens = np.random.default_rng(0).integers(13, size=(12, 7))
+    first = np.tile([3, 4, 4], 4)
+    for place in (3, 4):  # half of the sequences get the model's own replies
+        logits = model.eval()(torch.from_numpy(tokens).to(DEVICE))
+        tokens[::2, place + 1] = logits[::2, place].argmax(dim=1).cpu()
+    sequences, engine = Sequences(tokens, first, np.full(12, 5)), TorchEngine(model)
+    there, here = exam(engine, sequences), Exam(engine, sequences)
+    assert isinstance(there, CardExam) and 6 <= here.marks().sum() < 12
+    assert there.marks().tolist() == here.marks().tolist()
+    model.head.bias.data[0] += 1  # it reads the weights as they are now
+    assert there.mean_loss() == pytest.approx(here.mean_loss(), rel=1e-5)
+
+
+def test_plain_torch_takes_what_the_kernels_cannot(monkeypatch, caplog):
+    (small,), (wide,) = new_models(1, **ODD)[0], new_models(1, width=132, layers=1)[0]
+    assert isinstance(choice.training_pass(small, (1, 1, 7)), fused.FusedStack)
+    assert isinstance(choice.training_pass(wide, (1, 1, 7)), PlainStack) and not caplog.text
+
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify …")
+
+    monkeypatch.setattr(fused.FusedStack, "differentiate", fail)
+    assert isinstance(choice.training_pass(small, (1, 1, 7)), PlainStack)
+    assert "C compiler" in caplog.text and "specify" not in caplog.text
