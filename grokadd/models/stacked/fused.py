@@ -21,29 +21,26 @@ from grokadd.models.positions import sinusoidal_positions
 from grokadd.models.stacked import kernels
 
 PRODUCTS = {"float32": "tf32x3", "bfloat16": "bfloat16"}
+PROGRAMS = 264  # of a backward kernel: two for each multiprocessor of an H100
 _SMALLEST_BLOCK = 16  # of a product, and of the rows' alignment
-PROGRAMS = [264]
 
 
 class Tiling(NamedTuple):
     rows: int
-    units: int
+    units: int  # in a part of the feed-forward layer, or of a table
     warps: int
-    stages: int
+    stages: int = 1
 
 
 TILINGS = {
-    name: Tiling(64, 64, 4, 1)
-    for name in [
-        "embed",
-        "attention",
-        "feed_forward",
-        "head",
-        "join",
-        "attention_backward",
-        "feed_forward_backward",
-        "table",
-    ]
+    "embed": Tiling(32, 32, 4),
+    "attention": Tiling(64, 32, 4),
+    "feed_forward": Tiling(64, 32, 4),
+    "head": Tiling(32, 32, 4),
+    "join": Tiling(32, 32, 4),
+    "attention_backward": Tiling(64, 32, 4),
+    "feed_forward_backward": Tiling(64, 32, 4),
+    "table": Tiling(64, 32, 4),
 }
 
 
@@ -52,13 +49,20 @@ def _block(size: int) -> int:
 
 
 def fits(config: ModelConfig, length: int) -> bool:
-    """Whether a tile holds a sequence, and a program's registers a part's gradients."""
-    return (
-        length <= 32
-        and config.width <= 128
-        and config.head_width <= 64
-        and config.vocabulary <= 128
-    )
+    """Whether a tile holds a sequence, and a program's registers hold a part's gradients."""
+    small = config.width <= 128 and config.head_width <= 64 and config.vocabulary <= 128
+    return small and length <= 32
+
+
+class _Join(NamedTuple):
+    """Where its parameters start among the weights."""
+
+    into: int  # the branch's first layer
+    into_bias: int
+    out: int  # and its second
+    out_bias: int
+    gain: int  # the norm
+    shift: int
 
 
 class FusedStack:
@@ -72,7 +76,7 @@ class FusedStack:
         precision: str,
         device: torch.device,
     ) -> None:
-        self.config, self._layout, self._size = config, layout, layout.size
+        self.config, self._layout = config, layout
         sizes = (shape.numel() for shape in layout.shapes.values())
         self._at = dict(zip(layout.shapes, accumulate(sizes, initial=0), strict=False))
         # Rows are padded, to be aligned, and to have a spare place for what has no parameter.
@@ -86,26 +90,24 @@ class FusedStack:
             head_width=config.head_width,
             head_block=_block(config.head_width),
             units=config.ffn_width,
-            unit_block=0,
             vocabulary=config.vocabulary,
             vocabulary_block=_block(config.vocabulary),
-            tile=0,
             prenorm=config.prenorm,
             dropout=config.dropout,
             products=PRODUCTS[precision],
         )
         layers = [f"layers.{index}." for index in range(config.layers)]
-        pairs = ("qkv", "out"), ("up", "down")
-        self._branches = [(layer + into, layer + out) for layer in layers for into, out in pairs]
-        norms = [layer + norm for layer in layers for norm in ("norm1", "norm2")]
-        self._norms = [*norms, "norm"] if config.prenorm else ["", *norms]  # of each join
-        outs = ["", *(out for _, out in self._branches)]
-        starts = [
-            (*self._places(norm), self._places(out)[1])
-            for norm, out in zip(self._norms, outs, strict=True)
+        intos, outs, norms = (
+            [layer + name for layer in layers for name in names]
+            for names in (("qkv", "up"), ("out", "down"), ("norm1", "norm2"))
+        )
+        norms = [*norms, "norm"] if config.prenorm else ["", *norms]
+        self._joins = [
+            _Join(*self._places(into), *self._places(out), *self._places(norm))
+            for into, out, norm in zip(["", *intos], ["", *outs], norms, strict=True)
         ]
-        places = torch.tensor(starts)[..., None] + torch.arange(config.width)
-        self._vector_places = places.flatten().to(device)
+        starts = torch.tensor([(join.gain, join.shift, join.out_bias) for join in self._joins])
+        self._vector_places = (starts[..., None] + torch.arange(config.width)).flatten().to(device)
 
     def send_seeds(self, seeds: list[list[int]]) -> Iterable[Tensor]:
         return self._seeds.new_tensor(seeds).unbind()
@@ -114,9 +116,8 @@ class FusedStack:
         self._seeds.copy_(seeds)
 
     def _places(self, module: str) -> tuple[int, int]:
-        """Where its weight and its bias start."""
         if not module:
-            return self._size, self._size
+            return self._layout.size, self._layout.size
         return self._at[module + ".weight"], self._at[module + ".bias"]
 
     def _options(self, name: str) -> dict[str, Any]:
@@ -124,34 +125,32 @@ class FusedStack:
         sizes = replace(self._sizes, tile=tiling.rows, unit_block=tiling.units)
         return {"c": sizes, "num_warps": tiling.warps, "num_stages": tiling.stages}
 
+    def _aligned(self, weights: Tensor) -> Tensor:
+        return functional.pad(weights, (0, self._stride - self._layout.size))
+
     def _forward(self, weights: Tensor, tokens: Tensor, keep: bool) -> list[tuple[Tensor, Tensor]]:
         """The sum and the norm of every join, or of the last one."""
-        config, (models, batch, length) = self.config, tokens.shape
+        config, first, (models, batch, length) = self.config, self._joins[0], tokens.shape
         shape = 2, models, batch * length, config.width
         summed, normed = weights.new_empty(shape)
         kernels.embed[cdiv(batch * length, TILINGS["embed"].rows), 1, models](
-            weights, self._stride, self._at["embedding.weight"], *self._places(self._norms[0]),
+            weights, self._stride, self._at["embedding.weight"], first.gain, first.shift,
             tokens, self._sinusoids, self._at.get("positions", 0), config.embedding_factor,
             summed, normed, batch, length, **self._options("embed"),
         )  # fmt: skip
-        joins = [(summed, normed)]
-        for index, (into, out) in enumerate(self._branches):
-            name = "feed_forward" if index % 2 else "attention"
-            rows = TILINGS[name].rows
-            tiles = cdiv(batch * length, rows) if index % 2 else cdiv(batch, rows // length)
-            read = normed, summed if config.prenorm else normed
+        kept = [(summed, normed)]
+        for index, join in enumerate(self._joins[1:]):
+            attends = index % 2 == 0
+            rows = TILINGS[name := "attention" if attends else "feed_forward"].rows
+            tiles = cdiv(batch, rows // length) if attends else cdiv(batch * length, rows)
+            inputs, stream = normed, summed if config.prenorm else normed
             summed, normed = weights.new_empty(shape)
             kernels.branch[tiles, 1, models](
-                weights, self._stride, *self._places(into), *self._places(out),
-                *self._places(self._norms[index + 1]), *read, summed, normed,
-                self._seeds, 2 * index, batch, length, index % 2 == 0,
-                **self._options(name),
+                weights, self._stride, *join, inputs, stream, summed, normed,
+                self._seeds, 2 * index, batch, length, attends, **self._options(name),
             )  # fmt: skip
-            joins = [*joins, (summed, normed)] if keep else [(summed, normed)]
-        return joins
-
-    def _aligned(self, weights: Tensor) -> Tensor:
-        return functional.pad(weights, (0, self._stride - self._size))
+            kept = [*kept, (summed, normed)] if keep else [(summed, normed)]
+        return kept
 
     def logits(self, weights: Tensor, tokens: Tensor) -> Tensor:
         """(models, batch · length, vocabulary), for tokens (models, batch, length)."""
@@ -159,56 +158,48 @@ class FusedStack:
         named = self._layout.views(weights)
         return torch.baddbmm(named["head.bias"][:, None], normed, named["head.weight"].mT)
 
-    def differentiate(self, weights: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each model's summed loss, and its gradient."""
-        tokens, targets = pairs.movedim(2, 0).contiguous()
-        config, stride, (models, batch, length) = self.config, self._stride, tokens.shape
-        weights, rows = self._aligned(weights), batch * length
-        joins = self._forward(weights, tokens, keep=True)
-        groups = max(1, min(PROGRAMS[0] // (models * config.heads), cdiv(rows, 64)))
-        gradients, losses = (
-            weights.new_empty(models, groups, stride),
-            weights.new_empty(models, groups),
-        )
-        d_stream, d_parts = (
-            torch.zeros_like(joins[-1][1]),
-            weights.new_empty(models, 1, rows, config.width),
-        )
-        d_branch, tiles = torch.empty_like(d_stream), cdiv(rows, TILINGS["join"].rows)
-        d_vectors = weights.new_empty(len(joins), models, tiles, 3 * config.width)
+    def differentiate(self, weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        config, stride, (models, batch, _, length) = self.config, self._stride, tokens.shape
+        (inputs, targets), rows = tokens.movedim(2, 0).contiguous(), batch * length
+        kept = self._forward(weights := self._aligned(weights), inputs, keep=True)
+        new, tiles = weights.new_empty, cdiv(rows, TILINGS["join"].rows)
+        groups = min(PROGRAMS // (models * config.heads) or 1, cdiv(rows, 64))
+        gradients, losses = new(models, groups, stride), new(models, groups)
+        d_stream, d_branch = torch.zeros_like(kept[0][0]), torch.empty_like(kept[0][0])
+        d_parts = new(models, parts := 1, rows, config.width)
+        d_vectors = new(len(kept), models, tiles, 3 * config.width)
         kernels.head_and_loss[1, groups, models](
-            weights, gradients, stride, *self._places("head"), joins[-1][1], targets, losses,
+            weights, gradients, stride, *self._places("head"), kept[-1][1], targets, losses,
             d_parts, batch, length, **self._options("head"),
         )  # fmt: skip
-        for join in reversed(range(len(joins))):
-            norm = self._norms[join]
+        for place, join in reversed(list(enumerate(self._joins))):
             kernels.join_backward[tiles, 1, models](
-                weights, stride, self._places(norm)[0], joins[join][0], d_parts, d_stream, d_branch,
-                d_vectors[join], self._seeds, 2 * join - 1, batch, length, d_parts.shape[1], bool(norm),
-                **self._options("join"),
+                weights, stride, join.gain, kept[place][0], d_parts, d_stream, d_branch,
+                d_vectors[place], self._seeds, 2 * place - 1, batch, length, parts,
+                config.prenorm or place > 0, **self._options("join"),
             )  # fmt: skip
-            if (index := join - 1) < 0:
-                break
-            name = "feed_forward_backward" if index % 2 else "attention_backward"
-            parts = cdiv(config.ffn_width, TILINGS[name].units) if index % 2 else config.heads
-            d_parts, (into, out) = (
-                weights.new_empty(models, parts, rows, config.width),
-                self._branches[index],
-            )
-            getattr(kernels, name)[parts, groups, models](
-                weights, gradients, stride, *self._places(into), self._places(out)[0],
-                joins[index][1], d_branch, d_parts, self._seeds, 2 * index, batch, length,
-                **self._options(name),
-            )  # fmt: skip
-        tables = [("embedding.weight", config.vocabulary, config.embedding_factor, tokens)]
-        if config.prenorm:
-            places = torch.arange(length, dtype=tokens.dtype, device=tokens.device)
-            tables += [("positions", config.max_length, 1.0, places.repeat(models, batch))]
-        for name, count, factor, chosen in tables:
-            kernels.table_backward[cdiv(count, TILINGS["table"].units), groups, models](
-                gradients, stride, self._at[name], count, factor, chosen, d_stream, batch, length,
-                **self._options("table"),
-            )  # fmt: skip
+            if place:
+                name = "attention_backward" if place % 2 else "feed_forward_backward"
+                parts = config.heads if place % 2 else cdiv(config.ffn_width, TILINGS[name].units)
+                d_parts = new(models, parts, rows, config.width)
+                getattr(kernels, name)[parts, groups, models](
+                    weights, gradients, stride, join.into, join.into_bias, join.out,
+                    kept[place - 1][1], d_branch, d_parts, self._seeds, 2 * place - 2,
+                    batch, length, **self._options(name),
+                )  # fmt: skip
+        self._differentiate_tables(inputs, d_stream, gradients)
         vectors = d_vectors.sum(dim=2).transpose(0, 1).flatten(1)
         gradient = gradients.sum(dim=1).index_copy_(1, self._vector_places, vectors)
-        return losses.sum(dim=1, dtype=torch.float64), gradient[:, : self._size]
+        return losses.sum(dim=1, dtype=torch.float64), gradient[:, : self._layout.size]
+
+    def _differentiate_tables(self, inputs: Tensor, d_stream: Tensor, gradients: Tensor) -> None:
+        config, (models, batch, length) = self.config, inputs.shape
+        tables = [("embedding.weight", config.vocabulary, config.embedding_factor, inputs)]
+        if config.prenorm:
+            places = torch.arange(length, dtype=inputs.dtype, device=inputs.device)
+            tables += [("positions", config.max_length, 1.0, places.repeat(models, batch))]
+        for name, count, factor, chosen in tables:
+            kernels.table_backward[cdiv(count, TILINGS["table"].units), gradients.shape[1], models](
+                gradients, self._stride, self._at[name], count, factor, chosen, d_stream,
+                batch, length, **self._options("table"),
+            )  # fmt: skip

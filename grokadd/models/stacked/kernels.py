@@ -32,13 +32,13 @@ class Sizes:
     head_width: int
     head_block: int
     units: int
-    unit_block: int
     vocabulary: int
     vocabulary_block: int
-    tile: int
     prenorm: bool
     dropout: float
     products: str
+    tile: int = 0
+    unit_block: int = 0
 
 
 _kernel = triton.jit(do_not_specialize=["batch", "length", "site", "count"])

@@ -97,7 +97,7 @@ def test_loss_and_gradients_match_the_plain_model(
     if shape[1] > 100 and not HAS_GPU:
         pytest.skip("the interpreter is slow, and its bfloat16 is wrong")
     if not HAS_GPU:  # so that a program takes several tiles
-        monkeypatch.setattr(fused, "PROGRAMS", [2 * shape[0] * settings.get("heads", 4)])
+        monkeypatch.setattr(fused, "PROGRAMS", 2 * shape[0] * settings.get("heads", 4))
     models, weights = new_models(shape[0], precision, **settings)
     layout, vocabulary = FlatLayout(models[0]), models[0].config.vocabulary
     tokens = torch.randint(vocabulary, (*shape[:2], 2, shape[2]), generator=torch.Generator())
