@@ -1,11 +1,14 @@
 """A GPU's steps: what they ask of the host, and their speed as graphs and as a stack."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from statistics import median
 from time import thread_time
 from timeit import repeat
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +17,7 @@ from benchmarks.addition import stock_step
 from benchmarks.stock import StockTransformer
 from benchmarks.timing import Disagreement, Setup, race, require_agreement, row
 from grokadd.models.engines import TorchEngine
+from grokadd.models.stacked import choice
 from grokadd.models.transformer import Transformer
 from grokadd.runs.plan import resolve
 from grokadd.runs.start import new_model
@@ -50,12 +54,22 @@ def _one_eager_step(device: str, **settings: object) -> Work:
     return step
 
 
-def operations_in_a_step() -> int:
-    """The count depends on neither the batch nor the problems, so both are small here."""
-    step = _one_eager_step("cpu", batch=4, cells=("2d+2d",))
-    with _Operations() as operations:
-        step()
-    return operations.count
+def operations_in_a_step(fused: bool) -> int:
+    """The count depends on neither the batch nor the problems, so both are small here.
+
+    Triton's kernels are counted, and not run.
+    """
+    with ExitStack() as held:
+        launch = mock.Mock()
+        if fused:
+            held.enter_context(mock.patch.object(choice, "has_kernels", return_value=True))
+            grid = "triton.runtime.jit.KernelInterface.__getitem__"
+            held.enter_context(mock.patch(grid, return_value=launch))
+        step = _one_eager_step("cpu", batch=4, cells=("2d+2d",))
+        launch.reset_mock()
+        with _Operations() as operations:
+            step()
+    return operations.count + launch.call_count
 
 
 def _kernels_in_a_step() -> int:
@@ -95,7 +109,9 @@ def host_work(setup: Setup) -> Iterator[list[str]]:
     def line(name: str, found: float, limit: float) -> list[str]:
         return [name, f"{found:.3g}", f"under {limit:g}, {'met' if found < limit else 'MISSED'}"]
 
-    yield line("operations", operations_in_a_step(), MOST_LAUNCHES)
+    if find_spec("triton"):
+        yield line("operations, with Triton", operations_in_a_step(True), MOST_LAUNCHES)
+    yield line("operations, in plain torch", operations_in_a_step(False), MOST_LAUNCHES)
     yield line("host time, ms", 1e3 * _host_seconds(setup.rounds), 1e3 * MOST_HOST_SECONDS)
     if setup.device == "cuda":
         yield line("kernels", _kernels_in_a_step(), MOST_LAUNCHES)

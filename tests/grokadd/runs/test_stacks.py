@@ -249,7 +249,9 @@ def test_weights_that_overflow_in_the_last_step_show_in_the_loss():
 
 
 def test_a_paper_step_has_few_operations():
-    assert 100 < operations_in_a_step() < MOST_LAUNCHES
+    assert 100 < operations_in_a_step(fused=False) < MOST_LAUNCHES
+    pytest.importorskip("triton")
+    assert 6 * 4 < operations_in_a_step(fused=True) < 100
 
 
 def test_only_runs_of_one_shape_and_recipe_share_a_stack():
