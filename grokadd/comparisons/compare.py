@@ -11,16 +11,23 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy as np
+import torch
 
 from grokadd.comparisons.run_set import RunSet
 from grokadd.comparisons.statistics import RISEN, STAGES, exact_interval
 from grokadd.comparisons.verdicts import NOT_TESTABLE, name_interval
+from grokadd.geometry.fit import axes_or_new
+from grokadd.models.engines import open_engine
 from grokadd.runs.folder import EMBEDDINGS, read_final, read_history, read_result
 from grokadd.runs.plan import RunPlan, Runs, inherited, refuse_idle, resolve, with_plain_paths
 from grokadd.runs.recipes import RECIPES, Recipe
+from grokadd.runs.start import check_start, new_model
+from grokadd.runs.trainer import Trainer
 from grokadd.runs.training import Options
-from grokadd.runs.user_code import split_request
+from grokadd.runs.user_code import STEP_PARTS, split_request
+from grokadd.training.ranks import Ranks
 from smoothrate._runkit.checks import InputError, check_flag, check_integer, check_seed
+from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import (
     REPORT,
     RESULT,
@@ -34,7 +41,6 @@ from smoothrate._runkit.presentation import (
     COLOURS,
     data_frame,
     literal,
-    new_figure,
     save_figure,
     table,
     write_csv,
@@ -199,7 +205,7 @@ class Comparison(Mapping[str, Arm]):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Each seed's test accuracy through training, on `ax` or on new axes, which it returns."""
-        ax = ax or new_figure(7, 4).add_subplot()
+        ax = axes_or_new(ax, 7, 4)
         for index, (name, arm) in enumerate(self.items()):
             label = literal(f"{name}: {arm!r}" if index else name)
             for each in arm.timings:
@@ -240,6 +246,18 @@ def _plan(settings: Mapping[str, Any], recipes: dict[str, Recipe]) -> RunPlan:
     plan = resolve(inherited(request, None, user) | request, None, user, recipes)
     refuse_idle(request, plan)
     return plan
+
+
+def _try_a_step(name: str, plan: RunPlan) -> None:
+    """So that an arm's faulty part is refused now, and not after the other arms have run."""
+    if not plan.user.records.keys() & set(STEP_PARTS):
+        return
+    try:
+        check_start(plan)
+        with open_engine(new_model(plan), 1) as engine:
+            Trainer(plan, engine, Ranks(torch.device("cpu"))).train_block(limit=1)
+    except InputError as error:
+        raise InputError(f"in the arm {name!r}, {error}") from error.__cause__
 
 
 def _with(plan: RunPlan, seed: int, **rates: Any) -> RunPlan:
@@ -324,6 +342,9 @@ def compare(
     config["recipes"] = recipes  # so that a run added later matches the earlier ones
     shared = {"recipe": recipe, "stop_at": RISEN} | settings
     plans = {name: _plan(shared | dict(arm), recipes) for name, arm in arms.items()}
+    if scheduler is None and resolve_device(device) == "cpu":  # a part may need its own device
+        for name, plan in plans.items():
+            _try_a_step(name, plan)
 
     def members(name: str) -> Runs:
         paths = {

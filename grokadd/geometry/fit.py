@@ -90,6 +90,15 @@ VERDICT_STYLES: dict[str, dict[str, Any]] = {
 _PLANES_IN_A_ROW = 6
 
 
+def axes_or_new(ax: object, width: float, height: float) -> "Axes":
+    """The axes that a user gave to `plot`, or those of a new figure."""
+    from matplotlib.axes import Axes
+
+    if ax is not None and not isinstance(ax, Axes):
+        raise InputError(f"ax is {ax!r}; give one matplotlib Axes, and save with ax.figure.savefig")
+    return ax or new_figure(width, height).add_subplot()
+
+
 def draw_numbers(axes: Any, points: Floats, period: float, scale: float = 1) -> None:
     """A colour and shape for each class of a mod T; with more than ten, a colour for each phase."""
     from matplotlib import colormaps
@@ -179,9 +188,9 @@ class HelixFit:
             if len(tests) > 4 * _PLANES_IN_A_ROW:
                 raise InputError(f"{len(tests)} planes do not fit in a figure; give a period")
             rows = -(-len(tests) // _PLANES_IN_A_ROW)
-            self._draw_all(ax := ax or new_figure(9, 2.5 + 1.8 * rows).add_subplot())
+            self._draw_all(ax := axes_or_new(ax, 9, 2.5 + 1.8 * rows))
             return ax
-        self._draw_plane(ax := ax or new_figure(5, 5).add_subplot(), tests[0])
+        self._draw_plane(ax := axes_or_new(ax, 5, 5), tests[0])
         ax.set_title(f"T = {tests[0]['period']:.4g}: {tests[0]['verdict']}")
         return ax
 

@@ -105,6 +105,8 @@ def embeddings_animation(
     figure, reach = new_figure(8.4, 3.8), 1.08 * np.abs(points).max()
     plane, curves = figure.subplots(1, 2, width_ratios=(1, 1.2))
     draw_curves(curves)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
+    curves.legend(frameon=False, fontsize=8, **below)
     cursor = curves.axvline(steps[0], color="black", linewidth=1)
 
     def draw(frame: int) -> Any:

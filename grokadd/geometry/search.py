@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grokadd.geometry.fit import VERDICT_STYLES, compact_rows
+from grokadd.geometry.fit import VERDICT_STYLES, axes_or_new, compact_rows
 from grokadd.geometry.layers import stream_label
 from grokadd.geometry.periodicity import Verdict, measure_periodicity
 from grokadd.geometry.spectra import MIN_ROWS, RESOLUTION, find_waves, strongest_peaks
 from smoothrate._runkit.checks import InputError
-from smoothrate._runkit.presentation import data_frame, new_figure, table
+from smoothrate._runkit.presentation import data_frame, table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +81,7 @@ class Periods:
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """A mark for each layer and period, on `ax` or on new axes, which it returns."""
         groups = self.by_period()
-        ax = ax or new_figure(max(5, 2 + 0.25 * self.layers), 2 + 0.22 * len(groups)).add_subplot()
+        ax = axes_or_new(ax, max(5, 2 + 0.25 * self.layers), 2 + 0.22 * len(groups))
         largest = max((code["variance"] for code in self.codes), default=1)
         for verdict, style in VERDICT_STYLES.items():
             marks = [
@@ -142,5 +142,5 @@ def find_periods(streams: Sequence[ArrayLike] | ArrayLike) -> Periods:
 
 def _differs(matrix: Any) -> bool:
     """Equal rows, as at a token that all numbers share, have no period and are no error."""
-    rows = matrix if hasattr(matrix, "shape") else np.asarray(matrix)
+    rows = matrix if hasattr(matrix, "detach") else np.asarray(matrix)
     return bool((rows != rows[0]).any())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from grokadd.models.model import Model
 from grokadd.models.transformer import Transformer
-from grokadd.models.user_model import Adapter, own_module
+from grokadd.models.user_model import Adapter, device_of, own_module, reading
 from grokadd.tasks.contract import check_attributes
 from grokadd.tasks.questions import read_typed
 from grokadd.tasks.task import Task
@@ -154,7 +154,13 @@ def stream_names(model: Transformer | Opened) -> list[str]:
 def _edited(name: str, edit: Edit, activation: Tensor) -> Tensor:
     # On a copy: an edit in place must not reach the same tensor under an earlier name.
     copy = activation.clone()
-    result = edit(copy)
+    try:
+        result = edit(copy)
+    except (TypeError, IndexError, RuntimeError) as error:
+        raise InputError(
+            f"the edit of {name} raised {error!r}; give a function of one tensor, "
+            f"{tuple(activation.shape)}"
+        ) from error
     if result is None:
         return copy
     if not isinstance(result, Tensor) or result.shape != activation.shape:
@@ -236,12 +242,13 @@ def trace_model(
     Returns:
         A `Trace`, with `logits`, `tokens`, and `trace[name]` for each activation after its edit.
     """
-    if not isinstance(model, nn.Module) or (weight := next(model.parameters(), None)) is None:
-        raise InputError(f"model is {model!r}; give a torch module that has weights")
-    tokens = _tokens(problems, task).to(weight.device)
+    device = device_of(model)
+    tokens = _tokens(problems, task).to(device)
     with ExitStack() as modes:
         for part in model.modules():
             modes.callback(setattr, part, "training", part.training)
+        with reading(tokens.shape[1], int(tokens.max())), torch.no_grad():
+            model.eval()(tokens[tokens.amax(dim=1).argmax(), None])
         if not isinstance(model, Transformer):
             model = Opened(model if isinstance(model, Model) else Adapter(model, None), tokens)
         return _checked_trace(cast(Transformer, model), tokens, edits, names)

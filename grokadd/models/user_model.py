@@ -4,8 +4,8 @@ Scoring shows a model many true replies at once. That gives what it would answer
 at a position follow from that problem's tokens so far, and from the weights that are saved.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,27 @@ _LOOKS_AHEAD = (
 )
 
 
+def device_of(module: object) -> torch.device:
+    if not isinstance(module, nn.Module) or (weight := next(module.parameters(), None)) is None:
+        raise InputError(f"model is {module!r}; give a torch module that has weights")
+    return weight.device
+
+
+@contextmanager
+def reading(length: int, largest: int) -> Iterator[None]:
+    """Around the first passes of a model from elsewhere, which may be for other tokens."""
+    try:
+        yield
+    except (IndexError, RuntimeError, TypeError, AssertionError) as error:
+        raise InputError(
+            f"the model raised {error!r} on {length} tokens from 0 to {largest}; give one that "
+            "takes them, (batch, length), as its only argument"
+        ) from error
+
+
 def _inputs(sequences: Sequences, module: nn.Module) -> Tensor:
     tokens = torch.from_numpy(sequences.tokens[:, :-1])
-    return tokens.long().to(next(module.parameters()).device)
+    return tokens.long().to(device_of(module))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import nn
 from grokadd.inspect.explanation import Explainer, Explanation, Timeline
 from grokadd.inspect.report import summary, write_report
 from grokadd.models.model import Model
-from grokadd.models.user_model import as_model, check_answers
+from grokadd.models.user_model import as_model, check_answers, reading
 from grokadd.runs.run import Run, read_run
 from grokadd.tasks.contract import check_attributes
 from grokadd.tasks.settings import SIGNS
@@ -98,8 +98,9 @@ def explain_model(
         split_seed, trained, tested = data.split_seed, data.cells, run.plan.problems("test")
     elif isinstance(model, nn.Module) and task is not None:
         check_attributes(task)
-        network = as_model(deepcopy(model), task, sample := trial_sequences(task))
-        check_answers(network, task, sample)
+        sample = trial_sequences(task)
+        with reading(sample.tokens.shape[1] - 1, task.vocabulary - 1):
+            check_answers(network := as_model(deepcopy(model), task, sample), task, sample)
         split_seed, trained, tested = 0, task.groups, split_problems(task, "test", 0, task.groups)
     else:
         raise InputError("give a Run alone, or a torch module with its task")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from grokadd import upgrade
-from grokadd.geometry.fit import checked_periods, natural_periods
+from grokadd.geometry.fit import axes_or_new, checked_periods, natural_periods
 from grokadd.geometry.patching import intervene
 from grokadd.geometry.report import embeddings_animation
 from grokadd.models.engines import TorchEngine
@@ -49,7 +49,7 @@ from grokadd.tasks.task import Problems, Sequences, Task
 from grokadd.training.settings import PATTERNS
 from smoothrate._runkit.checks import InputError, check_choice, check_integer
 from smoothrate._runkit.folder import CONFIG, RESULT, as_path, read_config
-from smoothrate._runkit.presentation import COLOURS, data_frame, new_figure
+from smoothrate._runkit.presentation import COLOURS, data_frame
 from smoothrate._runkit.storage import DamagedFile, writing_to
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Run:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Training and test accuracy by step, on `ax` or on new axes, which it returns."""
-        ax = ax or new_figure(7, 4).add_subplot()
+        ax = axes_or_new(ax, 7, 4)
         curves = learning_curves(self, self.plan.data.cells)
         for colour, (name, label) in zip(COLOURS, _CURVES.items(), strict=False):
             if name in curves:

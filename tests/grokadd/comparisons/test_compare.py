@@ -87,6 +87,8 @@ def test_arms_are_tuned_alike_on_other_seeds_and_the_folder_grows(tmp_path, no_f
         ({"a": {}, "b": {"seed": 1}}, "all must share"),
         ({"a": {}, "b": {"weight_deacy": 1}}, "weight_decay"),
         ({"a": {}, "b": {"metrics": {"m": lambda model: "x"}}}, "one number"),
+        ({"a": {}, "b": {"loss": lambda logits, targets: logits}}, "arm 'b', your loss gave"),
+        ({"a": {}, "b": {"gradient_filter": lambda: lambda model: 0}}, "arm 'b'.*TypeError"),
     ],
 )
 def test_bad_arms_are_refused_before_anything_is_written(arms, words, tmp_path):

@@ -83,6 +83,8 @@ def test_the_search_and_the_plot_show_every_period_on_the_users_axes():
     assert fit.plot(period=7).get_title() == "T = 7: circle"
     with pytest.raises(ga.InputError, match="choose from"):
         fit.plot(period=3)
+    with pytest.raises(ga.InputError, match="one matplotlib Axes"):
+        fit.plot("helix.png")
 
 
 def test_an_animation_moves_the_numbers_on_to_their_final_circle(tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from own_code import Recurrent
+from own_code import Larger, Recurrent
 from support import FIXTURES, call, strict_json
 from torch import nn
 
@@ -217,3 +217,7 @@ def test_a_model_from_elsewhere_is_explained_and_traced_by_its_own_layers(tmp_pa
     torch.testing.assert_close(trace.logits[0, 0], run.model.head.bias)
     with pytest.raises(ga.InputError, match="with its task"):
         ga.explain_model(run.model)
+    with pytest.raises(ga.InputError, match="tokens from 0 to 23"):
+        ga.explain_model(Recurrent(Larger()), task=run.task)
+    with pytest.raises(ga.InputError, match="a function of one tensor"):
+        run.trace(["3+7"], {"gru": lambda x, hook: x})

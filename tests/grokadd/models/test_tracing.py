@@ -155,6 +155,7 @@ def test_a_model_from_elsewhere_is_traced_by_any_module_and_left_as_it_was(count
     [
         ("gpt2", ["1,2"], "give a torch module"),
         (LengthFirst(), ["1,2"], "the task that spells"),
+        (LengthFirst(), torch.tensor([[1], [10]]), "IndexError.*from 0 to 10"),
         (LengthFirst(), torch.ones(2, 3), "give whole numbers"),
         (LengthFirst(), torch.ones(3, dtype=int), r"\(problems, length\)"),
         (nn.Sequential(nn.Embedding(2, 2), nn.GRU(2, 2)), torch.ones(1, 3, dtype=int), "a tuple"),
