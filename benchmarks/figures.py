@@ -187,6 +187,16 @@ def language_models() -> Figure:
     return figure
 
 
+def language_periods() -> Figure:
+    figure = Figure(figsize=(9, 12), layout="constrained")
+    axes = figure.subplots(3, height_ratios=(13, 16, 21))
+    for ax, (model, rows) in zip(axes, by("model", read("language-periods")).items(), strict=True):
+        kinds = {"layer": int, "period": float, "verdict": str, "variance": float}
+        codes: Any = [{name: kind(row[name]) for name, kind in kinds.items()} for row in rows]
+        ga.Periods(codes, codes[-1]["layer"] + 1, numbers=500).plot(ax).set_title(model)
+    return figure
+
+
 def readme_examples() -> None:
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     with TemporaryDirectory() as scratch, contextlib.chdir(scratch):
@@ -197,7 +207,15 @@ def readme_examples() -> None:
 
 
 def from_tables() -> None:
-    for draw in (rate, smoothness, dimension, piecewise, accuracy, language_models):
+    for draw in (
+        rate,
+        smoothness,
+        dimension,
+        piecewise,
+        accuracy,
+        language_models,
+        language_periods,
+    ):
         draw().savefig(FIGURES / f"{draw.__name__.replace('_', '-')}.png", dpi=130)
 
 
