@@ -63,6 +63,7 @@ def operations_in_a_step(fused: bool) -> int:
         launch = mock.Mock()
         if fused:
             held.enter_context(mock.patch.object(choice, "has_kernels", return_value=True))
+            held.enter_context(mock.patch.object(choice, "_error_of", return_value=0))
             grid = "triton.runtime.jit.KernelInterface.__getitem__"
             held.enter_context(mock.patch(grid, return_value=launch))
         step = _one_eager_step("cpu", batch=4, cells=("2d+2d",))

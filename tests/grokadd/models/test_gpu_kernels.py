@@ -1,7 +1,5 @@
 """The Triton kernels against the plain model: on a GPU, or else in Triton's interpreter."""
 
-from itertools import count
-
 import numpy as np
 import pytest
 import torch
@@ -31,6 +29,7 @@ SEED = 2**61 + 2**32 - 3  # a batch's seeds carry into the upper half
 @pytest.fixture(autouse=True)
 def kernels_anywhere(monkeypatch):
     monkeypatch.setattr(choice, "has_kernels", lambda device: True)
+    monkeypatch.setattr(choice, "_TRIED", 2)
 
 
 def new_models(number, precision="float32", **settings):
@@ -42,39 +41,10 @@ def new_models(number, precision="float32", **settings):
     return models, weights
 
 
-def kept(seed, site, batch, length, columns, rate):
-    """The kernels' dropout, (batch, length, columns)."""
-
-    def scramble(x):
-        x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-        return (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-
-    def mix(x):
-        return (y := scramble(x)) ^ (y >> 16)
-
-    def spread(x):
-        return x.astype(np.uint32) * np.uint32(0x9E3779B9)
-
-    seeds = seed + np.arange(batch)[:, None]
-    key = mix(seeds.astype(np.uint32)) + (seeds >> 32).astype(np.uint32)
-    key = mix(key + spread(256 * site + np.arange(length)))
-    return torch.from_numpy(scramble(key[..., None] + spread(columns)) >= int(rate * 2**32))
-
-
 def plain_loss(model, inputs, targets, seed, monkeypatch):
     """In float64, under the kernels' masks."""
-    sites, (batch, length), config = count(), inputs.shape, model.config
-
-    def drop(layer, x):
-        columns = np.arange(x.shape[-1])
-        if x.ndim == 4:
-            columns = (256 * np.arange(config.heads)[:, None] + columns).ravel()
-        mask = kept(seed, next(sites), batch, length, columns, config.dropout)
-        if x.ndim == 4:
-            mask = mask.view(batch, length, config.heads, length).transpose(1, 2)
-        return x * mask / (1 - config.dropout)
-
-    monkeypatch.setattr(Layer, "_drop", drop)
+    masks, kept = choice.hashed_masks(model.config, seed, *inputs.shape), 1 - model.config.dropout
+    monkeypatch.setattr(Layer, "_drop", lambda _, x: x * next(masks).view_as(x) / kept)
     for layer in model.cpu().double().layers:  # so that the pattern is formed
         layer.attn.hook_pattern.register_forward_hook(lambda *_: None)
     return cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
@@ -116,9 +86,10 @@ def test_loss_and_gradients_match_the_plain_model(
 
 
 def test_dropout_is_independent_across_sequences_positions_sites_and_columns():
-    masks = torch.stack([kept(SEED, site, 20_001, 2, np.arange(32), 0.1) for site in (0, 1)], 1)
+    config = ModelConfig(vocabulary=2, max_length=2, width=8, layers=1, dropout=0.1)
+    masks = torch.cat([m.flatten(1) for m in choice.hashed_masks(config, SEED, 20_001, 2)], dim=1)
     assert masks.float().mean() == pytest.approx(0.9, abs=0.001)
-    entries = torch.cat([masks[1:], masks[:-1]], dim=1).flatten(1).float()
+    entries = torch.cat([masks[1:], masks[:-1]], dim=1).float()
     correlations = entries.T.corrcoef().fill_diagonal_(0) * len(entries) ** 0.5
     assert correlations.abs().max() < 5.5 and correlations.std() == pytest.approx(1, abs=0.05)
 
@@ -147,6 +118,11 @@ def test_plain_torch_takes_what_the_kernels_cannot(monkeypatch, caplog):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler.\nPlease specify …")
 
-    monkeypatch.setattr(fused.FusedStack, "differentiate", fail)
-    assert isinstance(choice.training_pass(small, (1, 1, 7)), PlainStack)
+    with monkeypatch.context() as patch:
+        patch.setattr(fused.FusedStack, "differentiate", fail)
+        assert isinstance(choice.training_pass(small, (1, 1, 7)), PlainStack)
     assert "C compiler" in caplog.text and "specify" not in caplog.text
+
+    monkeypatch.setattr(fused.FusedStack, "draw_masks", lambda *_: None)  # so its masks are wrong
+    assert isinstance(choice.training_pass(small, (1, 1, 7)), PlainStack)
+    assert "differ from it" in caplog.text

@@ -263,11 +263,21 @@ def test_divergence_is_recorded_and_the_callers_state_is_kept(tmp_path):
 
 
 @pytest.mark.slow
-def test_paper_recipe_stops_early_on_validation_loss(tmp_path, monkeypatch, device, quick_ending):
+@pytest.mark.parametrize(("every", "evaluated"), [(None, [1, 2, 3, 4]), (3, [3, 4])])
+def test_paper_recipe_stops_early_on_validation_loss_whenever_it_evaluates(
+    every, evaluated, tmp_path, monkeypatch, device, quick_ending
+):
+    def stop(row):
+        raise KeyboardInterrupt
+
     monkeypatch.setattr(trainer, "STOP_EPOCHS", 2)
     settings = {"width": 16, "layers": 1, "cells": ["1d+1d"], "lr": 1e-9, "batch": 80}
-    stopped = ga.train(tmp_path, recipe="paper", device=device, **settings)
+    settings |= {"recipe": "paper", "device": device} | ({"eval_every": every} if every else {})
+    with pytest.raises(KeyboardInterrupt):
+        ga.train(tmp_path, on_eval=stop, **settings)
+    stopped = ga.train(tmp_path, **settings)
     assert (stopped.result["status"], stopped.result["steps"]) == ("stopped early", 4)
+    assert [row["step"] for row in stopped.history] == evaluated
     assert json.loads((tmp_path / "config.json").read_text())["steps"] == 1000
 
 
