@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.timing import Setup, race, require_agreement, row
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.threads import flushed_denormals, limit_threads
-from smoothrate.estimators.options import TrainedOptions
+from smoothrate.estimators.options import ReluOptions
+from smoothrate.estimators.relu.ranking import Ranking
+from smoothrate.estimators.relu.ranking_descent import FusedGradient, PlainGradient
 from smoothrate.estimators.rivals import attend
-from smoothrate.estimators.trained.ranking import Ranking
-from smoothrate.estimators.trained.ranking_descent import FusedGradient, PlainGradient
 
 _BATCH = 256
 
@@ -23,7 +23,7 @@ def _ranking(setup: Setup, tokens: int, reach: int) -> list[str]:
     windows, labels = torch.randn(_BATCH, tokens + 2 * reach, 2), torch.randn(_BATCH)
     gradients = []
     for kind in (FusedGradient, PlainGradient):
-        ranking = Ranking(2, reach, 4, TrainedOptions(), seed=0)
+        ranking = Ranking(2, reach, 4, ReluOptions(), seed=0)
         ranking.measure_basis(windows)
         gradients.append(partial(kind(ranking, windows, labels), np.arange(_BATCH)))
         gradients[-1]()  # loads the kernel

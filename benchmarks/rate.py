@@ -13,9 +13,9 @@ from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.interface import Task
-from smoothrate.estimators.options import SearchOptions, TrainedOptions
+from smoothrate.estimators.options import ReluOptions, SearchOptions
+from smoothrate.estimators.relu.descent import TrainedTransformer
 from smoothrate.estimators.searched.transformer import SearchedTransformer
-from smoothrate.estimators.trained.descent import TrainedTransformer
 from smoothrate.measure import measure_rate
 from smoothrate.networks import windowed_attention
 from smoothrate.spaces.targets import draw_target, sample_data
@@ -100,7 +100,7 @@ def trained(setup: Setup) -> Iterator[list[str]]:
         for n in Settings.sizes[::2]:
             device = setup.device if eager else "cpu"  # the kernels run on a CPU only
             task = Task(n=n, seed=0, device=device, radius=1, channels=1, outputs=1)
-            estimator = TrainedTransformer(task, TrainedOptions(), eager)
+            estimator = TrainedTransformer(task, ReluOptions(), eager)
             estimator.fit(*sample_data(target, n))
             predictions.append(estimator.predict(fresh))
         return np.array(predictions)

@@ -202,10 +202,9 @@ class Scorecard(Scores):
         return f"% {self.title}\n{latex_table(*self.cells())}"
 
 
-def _scorecard(parts: Mapping[str, Curves], sweeps: Mapping[str, Sweep]) -> Scorecard:
-    return Scorecard(
-        {name: Result(*with_shipped(name, part), sweeps.get(name)) for name, part in parts.items()}
-    )
+def _stored(folder: Path) -> tuple[Spec, dict[Key, Record]]:
+    spec = resolve(read_settings(folder / CONFIG))
+    return spec, read_records(folder, spec)
 
 
 def load_result(folder: str | PathLike[str]) -> Any:
@@ -225,11 +224,11 @@ def load_result(folder: str | PathLike[str]) -> Any:
         experiment = Approximation(path, config, {})
         return curves_of(experiment.spec, experiment.records())
     if "parts" not in config:
-        return Result(spec := resolve(config), read_records(path, spec))
+        return Result(*_stored(path))
     begun = [name for name in stored_parts(config) if (path / name / CONFIG).exists()]
-    parts = {name: load_result(path / name) for name in begun}
-    is_suite = str(config.get("preset")).startswith("suite")
-    return _scorecard(parts, {}) if is_suite else PresetResult(parts)
+    if str(config.get("preset")).startswith("suite"):
+        return Scorecard({n: Result(*with_shipped(n, *_stored(path / n))) for n in begun})
+    return PresetResult({name: load_result(path / name) for name in begun})
 
 
 _SPACES = (Mixed, Anisotropic, Piecewise)
@@ -422,4 +421,6 @@ def run_suite(
         }
         suite = PresetSweeps(folder, preset, sweeps)
         suite.run(resources, progress=progress, reported=out is not None)
-        return _scorecard({n: Curves(s.spec, s.records()) for n, s in sweeps.items()}, sweeps)
+        return Scorecard(
+            {n: Result(*with_shipped(n, s.spec, s.records()), s) for n, s in sweeps.items()}
+        )

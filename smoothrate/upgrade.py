@@ -7,6 +7,7 @@ Reading changes nothing on disk, and a folder that resumes gets today's `config.
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import RESULT, edited_config
 from smoothrate._runkit.settings import check_names
 from smoothrate._runkit.storage import DamagedFile, read_json
-from smoothrate.estimators.factories import FROM_TORCH, Values, layered_options
-from smoothrate.estimators.options import PLAIN_LOOP
+from smoothrate.estimators.factories import DESIGN, FROM_TORCH, Values, layered_options
+from smoothrate.estimators.options import PLAIN_LOOP, ReluOptions, TransformerOptions
 from smoothrate.spaces.target_file import load_target
 from smoothrate.spaces.targets import Target
 
@@ -54,12 +55,20 @@ _UNSTATED_BESIDE: dict[str, Values] = {  # by a setting that tells the kind of c
     "trained_sequences": {"trained_noise": 0.05},
 }
 
+# `transformer-relu` had this name. It keeps it in such a sweep, so that no curve mixes the two.
+_TRAINED = "transformer-trained"
+_RELU_ONLY = asdict(ReluOptions()).keys() - asdict(TransformerOptions()).keys()
+
 
 def config(stored: Values) -> Values:
     """The settings of a `config.json`, with any `rule` turned into `options`."""
     stored = dict(stored)
     if isinstance(parts := stored.get("parts"), dict):
         stored["parts"] = {k: config(v) if isinstance(v, dict) else v for k, v in parts.items()}
+    if isinstance(options := stored.get("options"), dict):
+        trained = options.get(_TRAINED)
+        if isinstance(trained, dict) and trained.keys() & _RELU_ONLY:
+            stored["options"] = options | {_TRAINED: {DESIGN: "transformer-relu"} | trained}
     if (rule := stored.pop("rule", None)) is None:
         return stored
     if not isinstance(rule, dict):

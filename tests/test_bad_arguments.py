@@ -43,7 +43,7 @@ CALLS = [
         sr.from_torch,
         {"build": len, "optimizer": "sgd", "lr": [1, 2], "weight_decay": 0, "steps": 1, "batch": 1},
     ),
-    (sr.estimator, {"name": "transformer-trained", "heads": 2, "lr": 0.1, "precondition": True}),
+    (sr.estimator, {"name": "transformer-relu", "heads": 2, "lr": 0.1, "precondition": True}),
     (sr.risk_floor, {"a_dagger": 1, "observations": 9, "noise": 1, "terms": 3}),
     (sr.Problem, {"target": len, "inputs": len, "radius": 0, "channels": 1, "exponent": 1}),
     (

@@ -21,7 +21,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -41,6 +41,23 @@ def identity(thing: object) -> str:
 
 def written_identity(thing: object) -> str:
     return _digest(thing, _written_parts)
+
+
+def identities(thing: object, module_of: Callable[[Any], str]) -> tuple[str, ...]:
+    """Both of the above, with each class or function of ours counted as in `module_of` it."""
+
+    def parts(read: Callable[[Any], list[Any]], item: Any) -> list[Any]:
+        found = read(item)
+        if isinstance(item, type | FunctionType) and _is_ours(item.__module__, found[0]):
+            found[0] = module_of(item) if read is _parts else _public(module_of(item))
+        return found
+
+    return tuple(_digest(thing, partial(parts, read)) for read in (_parts, _written_parts))
+
+
+def _is_ours(module: str | None, hashed: object) -> bool:
+    is_named = isinstance(hashed, str | list) and hashed in (module, _public(module))
+    return is_named and (module or "").startswith("smoothrate.")
 
 
 def _digest(thing: object, parts_of: Callable[[Any], list[Any]]) -> str:

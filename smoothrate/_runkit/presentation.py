@@ -25,7 +25,8 @@ _MISSING_GLYPH = "Glyph .* missing from|Matplotlib currently does not support"
 COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
     *("#882255", "#999999", "#999933", "#332288"),  # so that each built-in estimator has its own
-    *("#EE3377", "#117733", "#8C510A", "#7B3FC4", "#44AA99", "#CC3311"),  # and each of a user's
+    *("#EE3377", "#117733", "#8C510A", "#7B3FC4", "#44AA99"),
+    *("#CC3311", "#AA4499", "#004F5E", "#B8860B", "#5D6D9E", "#66A61E"),  # and each of a user's
 )
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 

@@ -218,6 +218,14 @@ def absolute(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def sqrt(typing: Any, vector: Any) -> Any:
+    """The square root of each element, in float32."""
+    if not _is_float32(vector):
+        return None
+    return vector(vector), lambda _, builder, __, values: _call(builder, "sqrt", values[0])
+
+
+@intrinsic
 def reciprocal(typing: Any, vector: Any) -> Any:
     """1 over each element."""
     return vector(vector), lambda _, builder, __, values: builder.fdiv(

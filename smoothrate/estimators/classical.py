@@ -15,7 +15,7 @@ from torch import Tensor
 from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.checks import InputError
 from smoothrate.estimators.interface import Diverged, Task, windows
-from smoothrate.estimators.options import NeighbourOptions, RidgeOptions, SplineOptions
+from smoothrate.estimators.options import NeighbourOptions, RidgeOptions, SplineOptions, TreeOptions
 from smoothrate.spaces.random_targets import INPUT_LAWS
 from smoothrate.spaces.smoothness import variances_of
 
@@ -273,3 +273,29 @@ class SortedSplines:
 
 def splines(task: Task, options: SplineOptions) -> SortedSplines | Splines:
     return (SortedSplines if task.piecewise else Splines)(task, options)
+
+
+class BoostedTrees:
+    """scikit-learn's gradient-boosted trees on each output's window, stopped on held-out data."""
+
+    def __init__(self, task: Task, options: TreeOptions) -> None:
+        try:
+            from sklearn.ensemble import HistGradientBoostingRegressor
+        except ImportError:
+            raise InputError("trees needs scikit-learn; run pip install scikit-learn") from None
+        self._radius = task.radius
+        self.regressor = HistGradientBoostingRegressor(
+            learning_rate=options.lr,
+            max_iter=options.max_trees,
+            max_leaf_nodes=options.leaves,
+            early_stopping=True,
+            validation_fraction=1 / options.held_out,
+            n_iter_no_change=20,
+            random_state=task.seed,
+        )
+
+    def fit(self, x: Floats, y: Floats) -> None:
+        self.regressor.fit(windows(x, self._radius), y.ravel())
+
+    def predict(self, x: Floats) -> Floats:
+        return self.regressor.predict(windows(x, self._radius)).reshape(len(x), -1)

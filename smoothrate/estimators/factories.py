@@ -25,17 +25,21 @@ from smoothrate.estimators.interface import (
 )
 from smoothrate.estimators.options import (
     PLAIN_LOOP,
+    FrozenOptions,
+    LayerOptions,
     LoopOptions,
     NeighbourOptions,
     NetworkOptions,
     Options,
     PlainOptions,
+    ReluOptions,
     RidgeOptions,
     SearchOptions,
     SplineOptions,
     StateSpaceOptions,
     StockOptions,
-    TrainedOptions,
+    TransformerOptions,
+    TreeOptions,
 )
 
 Values = dict[str, Any]
@@ -56,8 +60,8 @@ class Entry:
 
 BUILT_IN = {
     "transformer-trained": Entry(
-        "trained.ranking_descent:transformer", TrainedOptions, "nothing", None,
-        costly=True, bounded=True, ranks=True, prefers_cpu=True,
+        "trained.transformer:TrainedTransformer", TransformerOptions, "nothing", "uniform",
+        costly=True, bounded=True, prefers_cpu=True,
     ),
     "transformer-stock": Entry("rivals:stock", StockOptions, "nothing", costly=True),
     "splines": Entry(
@@ -78,7 +82,19 @@ BUILT_IN = {
     "maxpool": Entry("rivals:maxpool", NetworkOptions, "nothing"),
     "ssm": Entry("rivals:ssm", StateSpaceOptions, "nothing", costly=True),
     "knn": Entry("classical:NearestNeighbours", NeighbourOptions, "nothing", "uniform"),
+    "transformer-relu": Entry(
+        "relu.ranking_descent:transformer", ReluOptions, "nothing", None,
+        costly=True, bounded=True, ranks=True, prefers_cpu=True,
+    ),
+    "transformer-frozen": Entry(
+        "trained.transformer:TrainedTransformer", FrozenOptions, "nothing", "uniform",
+        costly=True, bounded=True, prefers_cpu=True,
+    ),
+    "gated-convolution": Entry("rivals:gated_convolution", LayerOptions, "nothing"),
+    "linear-attention": Entry("rivals:linear_attention", LayerOptions, "nothing"),
+    "trees": Entry("classical:BoostedTrees", TreeOptions, "nothing", prefers_cpu=True),
 }  # fmt: skip
+DESIGN = "design"  # among a sweep's options: another built-in, for which the name stands there
 FROM_TORCH = "from_torch"  # in a sweep's options, those of the loop that trains users' modules
 _OPTIONS = {name: entry.options for name, entry in BUILT_IN.items()} | {FROM_TORCH: LoopOptions}
 
@@ -99,9 +115,19 @@ def layered_options(*layers: object) -> dict[str, Values]:
     return options
 
 
+def design_of(name: str, options: Values) -> str:
+    check_choice(DESIGN, design := options.get(DESIGN, name), _OPTIONS)
+    return design
+
+
+def _built_options(name: str, changes: Values) -> Options:
+    own = {option: value for option, value in changes.items() if option != DESIGN}
+    return settings.build(_OPTIONS[design_of(name, changes)], own)
+
+
 def all_options(name: str, changes: Values) -> Values:
     """Checked, and with the default of each option that `changes` leaves out."""
-    return asdict(settings.build(_OPTIONS[name], changes))
+    return changes | asdict(_built_options(name, changes))
 
 
 @dataclass(frozen=True)
@@ -112,9 +138,9 @@ class BuiltIn:
     changes: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, task: Task) -> Estimator:
-        entry = BUILT_IN[self.name]
+        entry = BUILT_IN[design_of(self.name, self.changes)]
         code = resolve_name(f"{__package__}.{entry.code}")
-        make = partial(code, options=settings.build(entry.options, self.changes))
+        make = partial(code, options=_built_options(self.name, self.changes))
         return Standardised(task, make, entry.inputs, labels=entry.inputs is not None)
 
 
@@ -190,7 +216,7 @@ class TorchFactory:
     standardise: bool = True
 
     def __call__(self, task: Task) -> Estimator:
-        from smoothrate.estimators.loop import OwnModule
+        from smoothrate.estimators.own_module import OwnModule
 
         options = settings.build(LoopOptions, self.changes)
         return OwnModule(task, options, self.wrapped, self.standardise)
@@ -226,11 +252,12 @@ def from_torch(
 ) -> Factory:
     """A factory that trains a torch module on the squared loss.
 
-    It gets the standardised inputs and labels, the steps, and the search over learning rate and
-    weight decay of the built-in networks. Giving `optimizer`, `lr`, `weight_decay` or `steps`
-    replaces that search with a plain loop, whose defaults are below. An eighth of each sample is
-    held out. It chooses the checkpoint, and among the values of a list.
-    A sweep warns of fits whose held-out loss was still falling when their steps ran out.
+    It gets the standardised inputs and labels, the general trainer and the budget of the built-in
+    networks. That trainer sets its own penalties, and needs no tuning.
+
+    Giving `optimizer`, `lr`, `weight_decay` or `steps` selects a plain loop, whose defaults are
+    below. It holds out an eighth of each sample, to choose the checkpoint and among the values of
+    a list. A sweep warns of fits whose held-out loss was still falling when their steps ran out.
 
     Arguments:
         build: Makes a new module from the `Task`. The module maps (batch, length, channels) to
@@ -240,7 +267,8 @@ def from_torch(
         weight_decay: A number, or a list to choose from; by default 0.1 with AdamW, and 0 with the
             others, in which it is a far stronger L2 penalty.
         steps: Updates of each fit. By default they are 800 at n = 4,096, and grow like (n/σ²)^0.35.
-        batch: Outputs in each update; by default 256.
+        batch: Outputs in each update; by default 256 in the plain loop, and otherwise growing
+            with n.
         standardise: False for a module that relies on the data's own units, such as one that
             scales them itself or takes sines of inputs in [0, 1].
     """

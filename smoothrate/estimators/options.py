@@ -5,7 +5,8 @@ They need no torch, so that a result opens quickly.
 
 import math
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from itertools import product
+from typing import ClassVar, get_args
 
 from smoothrate._runkit.checks import (
     InputError,
@@ -40,13 +41,17 @@ class Options:
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             strict = name not in self.may_be_zero
-            if field.type is int:
+            if value is None and type(None) in get_args(field.type):
+                continue
+            if field.type == int | None:
+                check_integer(name, value, 1, _MAX_STEPS)
+            elif field.type is int:
                 check_integer(name, value, int(strict), 4096)
             elif field.type is bool:
                 check_flag(name, value)
             elif field.type is float:
                 check_real(name, value, 0, 1e6, strict=strict)
-            elif field.type == Choices:
+            elif field.type == Choices | None:
                 if not 1 <= len(as_tuple(value)) <= _MAX_CHOICES:
                     raise InputError(f"{name} is {value!r}; give 1 to {_MAX_CHOICES} numbers")
                 for choice in as_tuple(value):
@@ -54,20 +59,87 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopOptions(Options):
-    """Of the loop that trains torch modules. Ours and a user's get the same, so as to compare."""
+class TrainerOptions(Options):
+    """Of the general trainer. Stages and batch are those at 4,096 observations."""
 
-    may_be_zero = ("weight_decay",)
+    may_be_zero = ("first_temperature", "temperature", "wander", "stage_growth", "batch_growth")
 
-    optimizer: str = "adamw"
-    lr: Choices = (0.004, 0.016)
-    weight_decay: Choices = (0.03, 0.3)
+    # The budget.
+    stages: float = 42  # the prior and the curvature are renewed after each
+    stage_steps: int = 10
+    stage_growth: float = 0.15
+    batch: int | None = None  # outputs; by default `base_batch`, grown with the sample
+    base_batch: float = 326
+    batch_growth: float = 0.45
+    # Adam, in units of the prior's standard deviation.
+    rate: float = 0.087
+    rising_steps: float = 12
+    falling_fraction: float = 0.57  # of the steps
+    momentum: float = 0.73
+    second_momentum: float = 0.91
+    damping: float = 0.018  # times the batches in an epoch, whose noise it keeps from idle weights
+    carried_momentum: float = 0.43  # at most, in standard deviations, into a new basis
+    averaging: float = 0.23  # the weight of a step in the running mean of the weights
+    # The curvature.
+    memory: float = 0.62  # the weight of earlier stages
+    measured: float = 0.47  # the weight of a direction's own scatter, beside the Kronecker product
+    # The prior.
+    matrix_prior: float = 1.2  # its first standard deviation, over that of the initial weights
+    least_prior: float = 1.9  # over the root of the fan-in; torch starts its layers at 0.58
+    vector_prior: float = 0.33
+    first_penalty: float = 0.18  # so that random features last until later layers can use them
+    penalty_fraction: float = 0.23  # of the steps, over which that grows to 1
+    first_thrift: float = 0.87  # a degree of freedom costs this many times what the evidence says
+    thrift: float = 1.2
+    wander: float = 0.49  # how much of the optimiser's own noise is discounted
+    pooling: float = 0.49  # degrees of freedom of the Student law that an axis's factors share
+    reserve: float = 0.35  # penalty that an idle pool is credited with, so that it can come back
+    reserve_freedom: float = 0.19
+    adaptation: float = 0.73  # the power of the evidence's step that is taken
+    # The draws of the weights, whose variance is the posterior's times a temperature.
+    first_temperature: float = 0.085
+    temperature: float = 0.76
+    heating_fraction: float = 0.8
+    cooling_fraction: float = 0.25  # at the end it falls to zero, and the prior is left alone
+    optimism: float = (
+        1.0  # the share of the degrees of freedom that the noise's estimate allows for
+    )
+    noise_rate: float = 0.57  # the weight of a stage in the estimate of the noise's variance
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("stage_steps", self.stage_steps, 2, 4096)
+        for name in ("momentum", "second_momentum", "averaging", "memory", "measured"):
+            check_real(name, getattr(self, name), 0, 0.99999)
+
+    def stage_count(self, observations: int) -> int:
+        return grown(self.stages, observations, self.stage_growth)
+
+    def batch_size(self, observations: int) -> int:
+        return self.batch or grown(self.base_batch, observations, self.batch_growth)
+
+
+_SEARCHED_LOOP = {"optimizer": "adamw", "lr": (0.004, 0.016), "weight_decay": (0.03, 0.3)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions(TrainerOptions):
+    """Of any torch module's training. Ours and a user's get the same, so as to compare.
+
+    Giving any of the first four selects the plain loop in place of the general trainer. The other
+    fields here are the plain loop's alone.
+    """
+
+    may_be_zero = (*TrainerOptions.may_be_zero, "weight_decay")
+
+    optimizer: str | None = None
+    lr: Choices | None = None
+    weight_decay: Choices | None = None
     steps: int | None = None  # by default `base_steps`, grown with the sample
     base_steps: float = 1600
     growth: float = 0.5
     trial_fraction: float = 0.2  # of the steps, in the runs that choose a learning rate and decay
     steps_follow_noise: bool = False  # they grow with m/σ², and not with m alone
-    batch: int = 256  # outputs
     warmup: int = 20
     beta2: float = 0.99
     averaged_fraction: float = 0.1
@@ -75,13 +147,19 @@ class LoopOptions(Options):
     held_out: int = 8  # one sequence in this many chooses the checkpoint
 
     def __post_init__(self) -> None:
+        if any(getattr(self, name) is not None for name in (*_SEARCHED_LOOP, "steps")):
+            for name, value in (_SEARCHED_LOOP | {"batch": 256}).items():
+                if getattr(self, name) is None:
+                    object.__setattr__(self, name, value)
+            check_choice("optimizer", self.optimizer, OPTIMIZERS)
         super().__post_init__()
-        check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_real("trial_fraction", self.trial_fraction, 0, 1)
         check_real("beta2", self.beta2, 0, 0.99999)
         check_integer("held_out", self.held_out, 2, 4096)
-        if self.steps is not None:
-            check_integer("steps", self.steps, 1, _MAX_STEPS)
+
+    def choices(self) -> list[tuple[float, float]]:
+        """The plain loop's pairs of a learning rate and a decay."""
+        return list(product(as_tuple(self.lr or ()), as_tuple(self.weight_decay or 0.0)))
 
 
 # One run with no search, at under a third of the cost: for a user who chooses how to train.
@@ -102,6 +180,7 @@ class NetworkOptions(LoopOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PlainOptions(NetworkOptions):
+    optimizer: str | None = "adamw"
     heads: int = 5
     head_size: int = 4
     margin: float = 10.0  # by which a head's own offset outscores the others at the start
@@ -119,6 +198,24 @@ class StateSpaceOptions(LoopOptions):
     blocks: int = 2
     width: int = 16
     states: int = 4  # damped oscillations in a channel's filter, in each direction
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions(LoopOptions):
+    width: int = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeOptions(Options):
+    lr: float = 0.08
+    leaves: int = 6
+    max_trees: int = 1000
+    held_out: int = 8  # one output in this many says when to stop
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("leaves", self.leaves, 2, 4096)
+        check_integer("held_out", self.held_out, 2, 4096)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,8 +369,48 @@ class SearchOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainedOptions(Options):
-    """Of `transformer-trained`, which sees only the number of observations and the shapes.
+class TransformerOptions(TrainerOptions):
+    """Of `transformer-trained`, which sees only the number of observations and the shapes."""
+
+    heads: int = 16
+    key_size: int = 2
+    width: int = 24  # gated units after attention
+    units: float = 2.9  # of the embedding, times the cube root of the observations
+    max_units: int = 128
+    learn_attention: bool = True
+    # The embedding's start. A gain is one over a unit's half-width, in standard deviations.
+    least_gain: float = 0.54
+    gain_step: float = 0.067  # from one unit to the next
+    narrow_power: float = 0.92  # a unit's height falls as this power of its gain
+    linear_height: float = 0.14
+    unit_rate: float = 0.19  # a factor on the parameters that move and stretch the units
+    # Standard deviations at the start.
+    initial_value: float = 1.5
+    initial_key: float = 1.2
+    initial_feature: float = 1.1  # of the numbers that a token makes its queries from
+    initial_query: float = 0.9
+    initial_share_query: float = 3.4
+    initial_logit: float = 2.2
+    initial_hidden: float = 1.9
+    initial_readout: float = 0.8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, most in (("heads", 64), ("key_size", 4), ("width", 256)):
+            check_integer(name, getattr(self, name), 1, most)
+
+    def unit_count(self, observations: int) -> int:
+        return max(2, min(self.max_units, int(self.units * observations ** (1 / 3))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrozenOptions(TransformerOptions):
+    learn_attention: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReluOptions(Options):
+    """Of `transformer-relu`, which sees only the number of observations and the shapes.
 
     Steps and batch are those at 4,096 observations. Other rates are multiples of `lr`.
     """

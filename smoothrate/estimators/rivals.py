@@ -1,4 +1,4 @@
-"""The networks that our transformers are compared with, trained end to end by `loop.py`.
+"""The networks that our transformers are compared with, each a module for `trainer.py`.
 
 All but `PlainTransformer` are given standardised inputs.
 """
@@ -15,14 +15,16 @@ from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import exp, lanes, load, maximum, reciprocal, store, zeros
-from smoothrate.estimators.interface import Task
-from smoothrate.estimators.loop import TrainedModule
+from smoothrate.estimators.interface import Estimator, Task
+from smoothrate.estimators.loop import PlainLoop
 from smoothrate.estimators.options import (
+    LayerOptions,
     NetworkOptions,
     PlainOptions,
     StateSpaceOptions,
     StockOptions,
 )
+from smoothrate.estimators.trainer import trainer_for
 from smoothrate.networks import POSITION_SIZE, Block, Transformer, relu_network
 from smoothrate.spaces.smoothness import Singles
 
@@ -78,19 +80,77 @@ class MaxPool(nn.Module):
         return self.head(pooled[..., 0].mT)[..., 0]
 
 
-def maxpool(task: Task, options: NetworkOptions) -> TrainedModule:
-    return TrainedModule(task, options, MaxPool(task, options.width))
+def _gelu_network(inputs: int, width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, outputs))
 
 
-def mlp(task: Task, options: NetworkOptions) -> TrainedModule:
-    return TrainedModule(task, options, WindowMLP(task, options.width))
+class GatedConvolution(nn.Module):
+    """One block of gate · (filter ∗ (key · value)), as in H3 and Hyena, with a free filter."""
+
+    def __init__(self, task: Task, width: int) -> None:
+        super().__init__()
+        self.radius, window = task.radius, 2 * task.radius + 1
+        self.tokens = _gelu_network(task.channels, 2 * width, width)
+        self.gate, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
+        self.filter = nn.Parameter(torch.randn(window, width) / window**0.5)
+        self.head = _gelu_network(width, 2 * width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.tokens(x)
+        own = tokens[:, self.radius : x.shape[1] - self.radius]
+        sources = self.key(tokens).sigmoid() * self.value(tokens)
+        mixed = (_windows(sources, len(self.filter)) * self.filter).sum(2)
+        return self.head(own + self.gate(own).sigmoid() * 4 * mixed)[..., 0]
 
 
-def cnn(task: Task, options: NetworkOptions) -> TrainedModule:
-    return TrainedModule(task, options, DilatedCNN(task, options.width))
+class LinearAttention(nn.Module):
+    """One block of Katharopoulos et al.'s (2020) attention, with a learned key for each offset."""
+
+    def __init__(self, task: Task, width: int, heads: int = 4) -> None:
+        super().__init__()
+        self.radius, self.heads, inner = task.radius, heads, heads * max(1, width // heads)
+        self.tokens = _gelu_network(task.channels, 2 * width, width)
+        self.query, self.key, self.value = (nn.Linear(width, inner) for _ in range(3))
+        self.positions = nn.Parameter(torch.randn(2 * task.radius + 1, inner))
+        self.out, self.head = nn.Linear(inner, width), _gelu_network(width, 2 * width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, window, by_head = self.tokens(x), len(self.positions), (self.heads, -1)
+        own = tokens[:, self.radius : x.shape[1] - self.radius]
+        query = nn.functional.elu(self.query(own))[:, :, None] + 1
+        keys = nn.functional.elu(_windows(self.key(tokens), window) + self.positions) + 1
+        weights = (query * keys).unflatten(3, by_head).sum(4, keepdim=True)
+        values = _windows(self.value(tokens), window).unflatten(3, by_head)
+        mixed = (weights * values).sum(2) / (weights.sum(2) + 1e-6)
+        return self.head(own + self.out(mixed.flatten(2)))[..., 0]
 
 
-class PlainTransformer(TrainedModule):
+def _windows(tokens: Tensor, window: int) -> Tensor:
+    """(batch, outputs, window, width). A lone window skips `unfold`, whose gradient is slow."""
+    return tokens[:, None] if tokens.shape[1] == window else tokens.unfold(1, window, 1).mT
+
+
+def gated_convolution(task: Task, options: LayerOptions) -> Estimator:
+    return trainer_for(task, options, GatedConvolution(task, options.width))
+
+
+def linear_attention(task: Task, options: LayerOptions) -> Estimator:
+    return trainer_for(task, options, LinearAttention(task, options.width))
+
+
+def maxpool(task: Task, options: NetworkOptions) -> Estimator:
+    return trainer_for(task, options, MaxPool(task, options.width))
+
+
+def mlp(task: Task, options: NetworkOptions) -> Estimator:
+    return trainer_for(task, options, WindowMLP(task, options.width))
+
+
+def cnn(task: Task, options: NetworkOptions) -> Estimator:
+    return trainer_for(task, options, DilatedCNN(task, options.width))
+
+
+class PlainTransformer(PlainLoop):
     """The paper's class with every weight, attention too, learned by gradient descent.
 
     Heads start on the offsets nearest 0, and the first ReLUs have their knots inside the data.
@@ -135,7 +195,7 @@ def _on_tokens(network: nn.Linear | nn.Sequential, x: Tensor) -> Tensor:
     return columns.unflatten(1, x.shape[1:])
 
 
-class GatedConvolution(nn.Module):
+class StateSpaceBlock(nn.Module):
     """Adds gate(x) · (filter ∗ value(x)) to each token, and then a ReLU network of the token."""
 
     lags: Tensor
@@ -178,7 +238,7 @@ class StateSpaceModel(nn.Module):
         self.radius, width = task.radius, options.width
         self.tokens = relu_network([task.channels, 2 * width, width])
         self.blocks = nn.ModuleList(
-            GatedConvolution(2 * task.radius + 1, width, options.states)
+            StateSpaceBlock(2 * task.radius + 1, width, options.states)
             for _ in range(options.blocks)
         )
         self.head = relu_network([width, 2 * width, 1])
@@ -192,8 +252,8 @@ class StateSpaceModel(nn.Module):
         return _on_tokens(self.head, centre).view(len(x), -1)
 
 
-def ssm(task: Task, options: StateSpaceOptions) -> TrainedModule:
-    return TrainedModule(task, options, StateSpaceModel(task, options))
+def ssm(task: Task, options: StateSpaceOptions) -> Estimator:
+    return trainer_for(task, options, StateSpaceModel(task, options))
 
 
 _WIDTH = 32  # lanes in one vector of `attend`
@@ -362,5 +422,5 @@ class StockTransformer(nn.Module):
         return self.head(self.norm(centre)).view(len(x), -1)
 
 
-def stock(task: Task, options: StockOptions) -> TrainedModule:
-    return TrainedModule(task, options, StockTransformer(task, options))
+def stock(task: Task, options: StockOptions) -> Estimator:
+    return trainer_for(task, options, StockTransformer(task, options))

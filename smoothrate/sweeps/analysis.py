@@ -28,7 +28,7 @@ from smoothrate.curves.power_law import (
     fit_power_law,
     paired_exponent,
 )
-from smoothrate.estimators.factories import BUILT_IN
+from smoothrate.estimators.factories import BUILT_IN, design_of
 from smoothrate.spaces.random_targets import SpaceProblem
 from smoothrate.sweeps.records import Record, built_in_of
 from smoothrate.sweeps.spec import Key, Spec
@@ -128,9 +128,10 @@ class Curves(Mapping[str, Curve]):
         if built_in not in BUILT_IN:
             return ""
         changes = records[0].get("changes", {}) if records else {}
-        follows_noise = (self.spec.options_of(built_in) | changes).get("steps_follow_noise")
-        told = {None: BUILT_IN[built_in].told, True: "σ", False: "nothing"}[follows_noise]
-        if self.spec.is_piecewise and BUILT_IN[built_in].ranks:
+        options = self.spec.options_of(built_in) | changes
+        entry = BUILT_IN[design_of(built_in, options)]
+        told = "σ" if options.get("steps_follow_noise") else entry.told
+        if self.spec.is_piecewise and entry.ranks:
             return (
                 "that tokens are ranked" if told == "nothing" else f"{told}, that tokens are ranked"
             )

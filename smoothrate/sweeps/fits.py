@@ -155,9 +155,10 @@ class Drawn(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
+class Sample:
+    """What every estimator gets at one size and repeat."""
+
     draws: Draws
-    factory: Parcel[Factory]
     sampler: Parcel[Sampler]
     n: int
     repeat: int
@@ -202,6 +203,11 @@ class Fit:
             x, y = sampler.sample(self.n, draws.outputs, draws.noise or 0, self._seed("sample"))
             fresh, truth = sampler.test_sample(tests, draws.outputs, self._seed("test"))
         return Drawn(sampler, task, x, y, fresh, truth)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit(Sample):
+    factory: Parcel[Factory]
 
     def perform(self, device: str) -> tuple[Fitted, Outcome]:
         start = time.perf_counter()
@@ -261,6 +267,7 @@ def _attention_by_rank(estimator: Any, space: Piecewise, x: Floats) -> list[list
     """Each head's mean weight on the tokens of true rank 1, 2, …"""
     window = 2 * space.radius + 1
     x = np.ascontiguousarray(x[: min(256, _ATTENDED_PAIRS // window**2 + 1), :window])
-    places = space.order(x)[None, ..., :_SHOWN_RANKS] + space.ranked.radius
-    weights = np.take_along_axis(estimator.weights_on_windows(x), places, axis=3)
+    weights = estimator.weights_on_windows(x)
+    places = space.order(x)[None, ..., :_SHOWN_RANKS] + weights.shape[3] // 2
+    weights = np.take_along_axis(weights, places, axis=3)
     return weights.mean(axis=(1, 2)).round(5).tolist()

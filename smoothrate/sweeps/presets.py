@@ -21,7 +21,6 @@ from smoothrate.curves.curve import (
 )
 from smoothrate.curves.power_law import Comparison, compare_risks
 from smoothrate.estimators.factories import FROM_TORCH, Values
-from smoothrate.estimators.options import PLAIN_LOOP
 from smoothrate.spaces.piecewise_report import piecewise_figures, rival_table
 from smoothrate.sweeps.analysis import Curves, Parts
 from smoothrate.sweeps.report import draw_ratios, styles_of
@@ -53,21 +52,24 @@ class Preset:
 _FIVE_SIZES = (256, 1024, 4096, 16384, 65536)
 
 
-RUNGS = "rungs"
+RUNGS, _RELU = "rungs", "transformer-relu"
+_ADAMW: Values = {"optimizer": "adamw"}
 # Each step keeps the changes before it: its sweep, its estimator, and what it changes.
 _STEPS = (
     (RUNGS, "transformer-stock", "transformer-stock"),
-    ("adam", "transformer-trained", "the paper's class, by Adam with an L2 penalty"),
-    ("eigenbasis", "transformer-trained", "+ Adam in the units' eigenbasis"),
-    ("spectrum", "transformer-trained", "+ a penalty that follows the eigenvalues"),
-    (RUNGS, "transformer-trained", "+ set by the evidence: transformer-trained"),
+    ("adam", _RELU, "the paper's class, by Adam with an L2 penalty"),
+    ("eigenbasis", _RELU, "+ Adam in the units' eigenbasis"),
+    ("spectrum", _RELU, "+ a penalty that follows the eigenvalues"),
+    (RUNGS, _RELU, "+ set by the evidence: transformer-relu"),
 )
 
 
 def ladder_extras(parts: Parts) -> Extras:
     figure = new_figure(10, 5.6)
     rungs, ablation = figure.subplots(1, 2, sharey=True)
-    steps = [(parts[part], name, label) for part, name, label in _STEPS if name in parts[part]]
+    aliases = {} if _RELU in parts[RUNGS] else {_RELU: "transformer-trained"}  # see `upgrade`
+    steps = [(parts[part], aliases.get(name, name), label) for part, name, label in _STEPS]
+    steps = [(result, name, label) for result, name, label in steps if name in result]
     styles = styles_of(parts[RUNGS])
     for index, (result, name, label) in enumerate(steps, len(styles) - 2):
         style = styles[name] if result is parts[RUNGS] else index  # a rung looks the same in both
@@ -86,7 +88,7 @@ def ladder_extras(parts: Parts) -> Extras:
 
 
 def _ladder() -> Preset:
-    rungs = ("transformer-trained", "transformer", "ridge", "transformer-stock", "splines")
+    rungs = (_RELU, "transformer", "ridge", "transformer-stock", "splines")
     fixed_penalty: Values = {"adapt_penalty": False}
     weight_decay = fixed_penalty | {"spectrum_power": 1.0, "flat_modes": 0.0}
     ablations = {
@@ -96,15 +98,15 @@ def _ladder() -> Preset:
     }
     common = {"sizes": _FIVE_SIZES, "repeats": 20}
     steps = {
-        name: common | {"estimators": rungs[:1], "options": {"transformer-trained": options}}
+        name: common | {"estimators": rungs[:1], "options": {_RELU: options}}
         for name, options in ablations.items()
     }
     return Preset(
-        parts={RUNGS: common | {"estimators": rungs}} | steps,
+        parts={RUNGS: common | {"estimators": rungs, "options": {rungs[3]: _ADAMW}}} | steps,
         fixed=("estimators", "piecewise", "inputs"),
         question=(
             "How near the floor does each estimator come, and what is it told? The other sweeps "
-            "take parts out of transformer-trained. All see the same draws."
+            "take parts out of transformer-relu. All see the same draws."
         ),
         extras=ladder_extras,
     )
@@ -248,11 +250,9 @@ def dimension_extras(parts: Parts) -> Extras:
 
 def _dimension() -> Preset:
     def part(radius: int, channels: int, outputs: int = 1) -> Values:
-        rivals = ("mlp", "knn") if outputs == 1 else ()
+        rivals = ("transformer-frozen", *(("mlp", "knn") if outputs == 1 else ()))
         shape = {"radius": radius, "channels": channels, "outputs": outputs}
         common = {"a": (1.0,), "permute_channels": True, "sizes": _FIVE_SIZES, "repeats": 40}
-        # So many repeats cannot afford a search.
-        common |= {"options": dict.fromkeys(("mlp", FROM_TORCH), PLAIN_LOOP)}
         return (
             common | shape | {"estimators": (*Settings.estimators, *rivals), "costly_repeats": 12}
         )
@@ -263,6 +263,7 @@ def _dimension() -> Preset:
             "coordinates-25": part(2, 5),
             "outputs-4": part(2, 5, outputs=4),
             "outputs-16": part(2, 5, outputs=16),
+            "outputs-64": part(2, 5, outputs=64),
             "coordinates-108": part(4, 12),
             "coordinates-510": part(8, 30),
         },
@@ -284,7 +285,7 @@ def _piecewise() -> Preset:
         f"{importance}-{2 * radius + 1}": {
             "importance": importance,
             "radius": radius,
-            "estimators": ("transformer-trained", "transformer", "ridge"),
+            "estimators": ("transformer-trained", _RELU, "transformer", "ridge"),
             "repeats": 60,
             "costly_repeats": 20,
         }
@@ -295,8 +296,8 @@ def _piecewise() -> Preset:
     for near_an_edge in ("level-5", "level-17", "content-17", "content-65"):  # of the tolerance
         cells[near_an_edge]["repeats"] = 180
     networks = ("transformer-stock", "ssm", "mlp", "cnn", "maxpool")
-    options: Values = {name: {"batch": 128} for name in (*networks, FROM_TORCH)}
-    options |= {name: {"batch": 128, "width": 32} for name in ("cnn", "maxpool")}
+    options: Values = {name: _ADAMW | {"batch": 128} for name in (*networks, FROM_TORCH)}
+    options |= {name: options[name] | {"width": 32} for name in ("cnn", "maxpool")}
     rivals: dict[str, Values] = {
         f"rivals-{importance}-17": {
             "importance": importance,
@@ -320,7 +321,9 @@ def _piecewise() -> Preset:
 
 
 def suite_extras(parts: Parts) -> Extras:
-    card = Scores({name: Curves(*with_shipped(name, part)) for name, part in parts.items()})
+    card = Scores(
+        {name: Curves(*with_shipped(name, part.spec, part.records)) for name, part in parts.items()}
+    )
     figure = new_figure(7, 4.2)
     card.draw(figure.subplots())
     scores = {name: asdict(score) for name, score in card.items()}

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple, NotRequired, cast
 
 import numpy as np
@@ -23,7 +22,7 @@ from smoothrate import upgrade
 from smoothrate._runkit.arrays import Floats
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.folder import check_stamp, stamp
-from smoothrate._runkit.identity import _digest, _parts, _public, _written_parts, identity
+from smoothrate._runkit.identity import identities, identity
 from smoothrate._runkit.jobs import Resources
 from smoothrate._runkit.resumable import Perform
 from smoothrate._runkit.seeds import seeded
@@ -178,22 +177,8 @@ class Hashes(NamedTuple):
 
 def hashes_of(thing: object) -> Hashes:
     """Our own classes and functions count by name alone, so that they are free to move."""
-
-    def digests(module_of: Callable[[Any], str]) -> tuple[str, ...]:
-        def parts(read: Callable[[Any], list[Any]], item: Any) -> list[Any]:
-            found = read(item)
-            if isinstance(item, type | FunctionType) and _is_ours(item.__module__, found[0]):
-                found[0] = module_of(item) if read is _parts else _public(module_of(item))
-            return found
-
-        return tuple(_digest(thing, partial(parts, read)) for read in (_parts, _written_parts))
-
-    return Hashes(digests(lambda ours: "smoothrate"), digests(upgrade.hashed_module))
-
-
-def _is_ours(module: str | None, hashed: object) -> bool:
-    is_named = isinstance(hashed, str | list) and hashed in (module, _public(module))
-    return is_named and (module or "").startswith("smoothrate.")
+    current = identities(thing, lambda ours: "smoothrate")
+    return Hashes(current, identities(thing, upgrade.hashed_module))
 
 
 @cache

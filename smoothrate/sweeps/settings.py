@@ -47,10 +47,11 @@ class Settings:
     repeats: int = 60
     """Targets; each is fitted at every size."""
     costly_repeats: int | None = None
-    """Fewer repeats for transformer-trained, -stock and ssm; ridge's others steady the exponent."""
+    """Fewer repeats for the slow transformers and ssm; ridge's others steady the exponent."""
     estimators: tuple[str, ...] = ("transformer-trained", "transformer", "ridge")
-    """transformer-trained, transformer-stock, transformer, transformer-plain, splines, ridge, mlp,
-    cnn, maxpool, ssm, knn, or module:factory. A folder fits its own unless you list some."""
+    """transformer, transformer-trained, -frozen, -relu, -stock or -plain, splines, ridge, mlp, cnn,
+    maxpool, ssm, gated-convolution, linear-attention, trees, knn, or module:factory. A folder fits
+    its own unless you list some."""
     truncation: float | None = None
     """Keep the blocks with γ below this; by default enough for the sizes, with room to grow."""
     max_weight: float | None = None

@@ -55,9 +55,11 @@ def is_published(problem: str, spec: Spec) -> bool:
     return spec.draws.to_config() == resolve(PROBLEMS[problem] | form(False)).draws.to_config()
 
 
-def with_shipped(problem: str, curves: Curves) -> tuple[Spec, dict[Key, Record]]:
+def with_shipped(
+    problem: str, spec: Spec, own: Mapping[Key, Record]
+) -> tuple[Spec, dict[Key, Record]]:
     """The sweep, and each built-in that it lacks and whose fits on the same draws we ship."""
-    spec, records = curves.spec, dict(curves.records)
+    records = dict(own)
     if not is_published(problem, spec):
         return spec, records
     text = files(__package__).joinpath(SHIPPED).read_text(encoding="utf-8")

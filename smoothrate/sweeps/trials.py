@@ -22,7 +22,7 @@ from smoothrate.estimators.factories import BUILT_IN, Values
 from smoothrate.estimators.interface import Diverged, Factory, Task
 from smoothrate.spaces.problems import Problem
 from smoothrate.spaces.smoothness import Space
-from smoothrate.sweeps.fits import Fit, Parcel, risk_of, sampler_of
+from smoothrate.sweeps.fits import Sample, risk_of, sampler_of
 from smoothrate.sweeps.records import (
     Record,
     any_finished,
@@ -90,8 +90,8 @@ class Submissions(Sweep):
         for repeat, n in product(range(self.spec.repeats), self.spec.sizes):
             draws = self.spec.at(n)
             sampler = self.users_sampler or sampler_of(draws, draws.target(repeat))
-            fit = Fit(draws=draws, factory=Parcel(b""), sampler=sampler, n=n, repeat=repeat)
-            _, task, x, y, fresh, truth = fit.draw("cpu")
+            sample = Sample(draws=draws, sampler=sampler, n=n, repeat=repeat)
+            _, task, x, y, fresh, truth = sample.draw("cpu")
             done = frozenset(e for e in self.spec.estimators if (e, n, repeat) in self._stored)
             submit = partial(self._submit, n, repeat, truth, time.perf_counter())
             yield Trial(

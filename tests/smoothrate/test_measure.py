@@ -22,7 +22,7 @@ SMALL = HERE | {"sizes": [32, 64, 128]}
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    brief = sr.estimator("transformer-trained", steps=100)
+    brief = sr.estimator("transformer-trained", stages=2)
     estimators = {"transformer-trained": brief, "ridge": "ridge", "mean": Mean}
     options = {"repeats": 6, "costly_repeats": 3, "out": folder}
     return folder, sr.measure_rate(SPACE, estimators, **options, **SMALL)

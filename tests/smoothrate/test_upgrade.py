@@ -142,3 +142,8 @@ def test_sweeps_of_a_trained_transformer_and_of_a_data_set_open_and_extend(tmp_p
     options = {"sizes": [16, 32, 64], "repeats": 2, "out": folder / "trained"}
     sr.measure_rate(SPACE, ["transformer-trained"], **options, **HERE)
     assert "reusing 3 of 6" in caplog.text
+    # The name keeps its earlier design there, so the new fits are that design's.
+    result = sr.load_result(folder / "trained")
+    fit = result.fitted("transformer-trained", n=16, repeat=1)
+    assert hasattr(fit.model, "in_paper_form")
+    assert fit.risk == pytest.approx(result.risks("transformer-trained")[1, 0])

@@ -1,1 +1,1 @@
-"""The estimator `transformer-trained`: the paper's class, with every weight learned from data."""
+"""The estimator `transformer-trained`: one transformer for every problem."""

@@ -89,6 +89,15 @@ def test_a_module_is_trained_however_it_holds_its_weights(kind):
     np.testing.assert_array_equal(estimator.predict(X), estimator.predict(X))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("kind", ["idle and lazy", "batch norm", "double", "complex", "closure"])
+def test_the_general_trainer_takes_such_modules_too(kind):
+    estimator = fitted(MODULES[kind], lr=None, weight_decay=None, steps=None)
+    assert "lr" not in estimator.details
+    assert relative_error(estimator) < 0.01
+
+
 def test_an_edit_of_the_input_in_place_changes_nothing():
     usual, in_place = (
         fitted(lambda f=f: Net(f, f=nn.Linear(3, 1)))

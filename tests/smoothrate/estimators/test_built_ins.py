@@ -30,7 +30,11 @@ def fitted(
 
 
 def briefly(name, steps):
-    return {"base_steps": steps} if hasattr(BUILT_IN[name].options, "base_steps") else {}
+    budgets = {"base_steps": steps, "stages": steps / 15, "base_batch": 128}
+    options = BUILT_IN[name].options
+    if not hasattr(options, "base_batch"):
+        return {}
+    return {key: value for key, value in budgets.items() if hasattr(options, key)}
 
 
 def risk(estimator, f, outputs=1):
@@ -38,7 +42,10 @@ def risk(estimator, f, outputs=1):
     return np.mean((estimator.predict(x) - truth) ** 2)
 
 
-@pytest.mark.parametrize("name", ["transformer-stock", "mlp", "cnn", "maxpool", "ssm"])
+@pytest.mark.parametrize(
+    "name",
+    ["transformer-stock", "mlp", "cnn", "maxpool", "ssm", "gated-convolution", "linear-attention"],
+)
 def test_a_users_module_is_trained_as_each_built_in_network_is(name):
     ours, theirs = all_options(name, {}), all_options(FROM_TORCH, sr.from_torch(len).changes)
     assert {option: ours[option] for option in theirs} == theirs
@@ -105,7 +112,7 @@ def test_neighbours_match_scikit_learn():
     [
         pytest.param(name, marks=[pytest.mark.real_card] if name == "transformer-stock" else [])
         for name in BUILT_IN
-        if name != "maxpool"  # blind to order
+        if name not in ("maxpool", "transformer-frozen")  # blind to order, or nearly
     ],
 )
 def test_every_estimator_learns(name, device):

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from smoothrate._runkit.seeds import seeded
 from smoothrate.estimators.interface import Task
-from smoothrate.estimators.rivals import DilatedCNN, GatedConvolution, StockBlock, attend
+from smoothrate.estimators.rivals import DilatedCNN, StateSpaceBlock, StockBlock, attend
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -71,7 +71,7 @@ def test_cnn_sees_exactly_its_window(radius):
 @torch.no_grad()
 def test_a_gated_convolution_is_a_recurrence_in_each_direction():
     with seeded(0):
-        block, x = GatedConvolution(window=6, width=3, states=2).double(), torch.randn(4, 6, 3)
+        block, x = StateSpaceBlock(window=6, width=3, states=2).double(), torch.randn(4, 6, 3)
     x, mixed = x.double(), torch.zeros(4, 6, 3, dtype=torch.float64)
     for side, places in enumerate((range(6), range(5, -1, -1))):
         pole = torch.complex(-block.log_decay.exp(), block.frequency)[side, ..., 0].exp()

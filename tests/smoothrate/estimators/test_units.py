@@ -26,10 +26,16 @@ def small_net(task):
     return nn.Sequential(nn.Flatten(), nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
 
 
-FACTORIES = {
-    name: sr.estimator(name, **{"steps": 20} if hasattr(entry.options, "steps") else {})
-    for name, entry in BUILT_IN.items()
-} | {"torch": sr.from_torch(small_net, steps=20), "sklearn": sr.from_sklearn(SVR())}
+def brief(name, options):
+    if hasattr(options, "base_batch") and name not in ("mlp", "transformer-plain"):
+        return sr.estimator(name, stages=1)  # later ones magnify rounding
+    return sr.estimator(name, **{"steps": 20} if hasattr(options, "steps") else {})
+
+
+FACTORIES = {name: brief(name, entry.options) for name, entry in BUILT_IN.items()} | {
+    "torch": sr.from_torch(small_net, steps=20),
+    "sklearn": sr.from_sklearn(SVR()),
+}
 
 
 def fitted(factory, x=X, y=Y, **told):

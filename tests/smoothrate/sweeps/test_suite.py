@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 import smoothrate as sr
 from smoothrate.spaces.targets import draw_target
 from smoothrate.spaces.theorem import predict_finite
-from smoothrate.sweeps.analysis import Curves
 from smoothrate.sweeps.spec import resolve
 from smoothrate.sweeps.suite import PROBLEMS, form, with_shipped
 
@@ -96,7 +95,7 @@ def test_the_score_is_a_geometric_mean_beside_the_shipped_fits(tmp_path, no_figu
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_shipped_fits_are_of_todays_draws(problem):
     spec = resolve(PROBLEMS[problem] | form(quick=True) | {"estimators": ["knn"]})
-    shipped = sr.Result(*with_shipped(problem, Curves(spec, {})))
+    shipped = sr.Result(*with_shipped(problem, spec, {}))
     given = sr.suite_problems()[problem]
     again = sr.measure_rate(given, ["ridge"], sizes=[8, 16, 512], repeats=1, **HERE)
     assert again.risks("ridge")[0, -1] == pytest.approx(shipped.risks("ridge")[0, 0], rel=1e-4)

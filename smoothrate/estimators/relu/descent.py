@@ -1,4 +1,4 @@
-"""The `transformer-trained` estimator: a random start, and gradient descent on every weight.
+"""The `transformer-relu` estimator: a random start, and gradient descent on every weight.
 
 It reads the sample and its shapes, and is told nothing else. Of the labels it takes only their mean
 and scale before training. Nothing is held out: the penalty does the work of early stopping.
@@ -23,10 +23,10 @@ from smoothrate._runkit.threads import flushed_denormals
 from smoothrate.estimators.adam import adam_step
 from smoothrate.estimators.interface import Diverged, Task, windows
 from smoothrate.estimators.loop import predict_in_pieces
-from smoothrate.estimators.options import TrainedOptions
-from smoothrate.estimators.trained import kernels
-from smoothrate.estimators.trained.kernels import FusedGradient, Gradient, PlainGradient
-from smoothrate.estimators.trained.network import (
+from smoothrate.estimators.options import ReluOptions
+from smoothrate.estimators.relu import kernels
+from smoothrate.estimators.relu.kernels import FusedGradient, Gradient, PlainGradient
+from smoothrate.estimators.relu.network import (
     OffsetTransformer,
     Sizes,
     Weights,
@@ -34,7 +34,7 @@ from smoothrate.estimators.trained.network import (
     random_weights,
     zero_weights,
 )
-from smoothrate.estimators.trained.penalty import curvatures, eigenbasis, updated_factors
+from smoothrate.estimators.relu.penalty import curvatures, eigenbasis, updated_factors
 from smoothrate.networks import Transformer
 from smoothrate.spaces.smoothness import Singles
 
@@ -61,7 +61,7 @@ class Descent:
         start: Weights,
         gradient: Gradient,
         observations: int,
-        options: TrainedOptions,
+        options: ReluOptions,
         rng: np.random.Generator,
     ) -> None:
         self.state, self.options, self.steps = start, options, 0
@@ -206,7 +206,7 @@ def standardising(x: Floats) -> tuple[Floats, Floats]:
 class TrainedTransformer:
     """`eager` takes gradients by autograd on the CPU too, as a reference for the kernels."""
 
-    def __init__(self, task: Task, options: TrainedOptions, eager: bool = False) -> None:
+    def __init__(self, task: Task, options: ReluOptions, eager: bool = False) -> None:
         self.options, self._radius, self._device = options, task.radius, task.device
         self._plain = eager or task.device != "cpu"
         self._bounds = task.max_weight, task.max_nonzeros

@@ -1,4 +1,4 @@
-"""`transformer-trained`: the four conditions that make it a trained transformer, and its risk."""
+"""`transformer-relu`: the four conditions that make it a trained transformer, and its risk."""
 
 from dataclasses import replace
 
@@ -8,21 +8,21 @@ import torch
 from scipy.stats import chisquare
 
 import smoothrate as sr
-from smoothrate.estimators.options import TrainedOptions
-from smoothrate.estimators.trained import kernels
-from smoothrate.estimators.trained.descent import Descent, Stage, TrainedTransformer
-from smoothrate.estimators.trained.kernels import FusedGradient, PlainGradient
-from smoothrate.estimators.trained.network import (
+from smoothrate.estimators.options import ReluOptions
+from smoothrate.estimators.relu import kernels
+from smoothrate.estimators.relu.descent import Descent, Stage, TrainedTransformer
+from smoothrate.estimators.relu.kernels import FusedGradient, PlainGradient
+from smoothrate.estimators.relu.network import (
     OffsetTransformer,
     Sizes,
     random_weights,
     zero_weights,
 )
-from smoothrate.estimators.trained.penalty import updated_factors
+from smoothrate.estimators.relu.penalty import updated_factors
 from smoothrate.networks import Transformer
 from smoothrate.spaces.targets import draw_target
 
-OPTIONS = TrainedOptions()
+OPTIONS = ReluOptions()
 SIZES = Sizes(heads=3, window=5, channels=2, units=11, width=16, bundle=4)
 SPACE = sr.Mixed.from_offsets([1, 2.5, 4])
 
@@ -33,7 +33,7 @@ def task_for(x, y, seed=0, **told):
 
 
 def fitted(x, y, task=None, **options):
-    estimator = sr.estimator("transformer-trained", **options)(task or task_for(x, y))
+    estimator = sr.estimator("transformer-relu", **options)(task or task_for(x, y))
     estimator.fit(x, y)
     return estimator
 
@@ -168,7 +168,7 @@ def test_its_risk_is_near_that_of_ridge(n, noise):
     for seed in range(4):
         f = draw_target(SPACE, 8, seed)
         (x, y), (fresh, truth) = sr.sample_data(f, n, 1, noise), sr.sample_data(f, 1000, 1, 0, 1)
-        for i, name in enumerate(("transformer-trained", "ridge")):
+        for i, name in enumerate(("transformer-relu", "ridge")):
             fit = sr.estimator(name)(task_for(x, y, seed, a_dagger=1, noise=noise, basis=f))
             fit.fit(x, y)
             risks[i] += np.mean((fit.predict(fresh) - truth) ** 2)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import Lanes, lanes, load, positive, store, total, zeros
-from smoothrate.estimators.trained.network import OffsetTransformer, Weights
+from smoothrate.estimators.relu.network import OffsetTransformer, Weights
 from smoothrate.spaces.smoothness import Singles
 
 _BLOCK = 32  # rows that go through each pass together, so that none waits for the one before

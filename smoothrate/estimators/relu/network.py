@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from smoothrate._runkit.arrays import Floats
-from smoothrate.estimators.options import TrainedOptions
+from smoothrate.estimators.options import ReluOptions
 from smoothrate.networks import Block, Transformer
 from smoothrate.spaces.smoothness import Singles
 
@@ -85,7 +85,7 @@ def _stratified(rng: np.random.Generator, shape: tuple[int, ...], margin: float 
 
 
 def draw_attention(
-    weights: Weights, head: int, options: TrainedOptions, rng: np.random.Generator
+    weights: Weights, head: int, options: ReluOptions, rng: np.random.Generator
 ) -> None:
     """Every offset, and every channel, has the same law."""
     weights.logits[head] = options.initial_logit * rng.standard_normal(weights.sizes.window)
@@ -93,14 +93,14 @@ def draw_attention(
     weights.values[head] = direction / np.linalg.norm(direction * weights.embedding)
 
 
-def draw_units(count: int, options: TrainedOptions, rng: np.random.Generator) -> Floats:
+def draw_units(count: int, options: ReluOptions, rng: np.random.Generator) -> Floats:
     """(2, count): the gains and biases of ReLUs on one standardised number."""
     gain = rng.choice([-1, 1], count)
     turning_points = options.initial_reach * _stratified(rng, (count,), margin=0.1)
     return np.array([gain, -gain * turning_points])
 
 
-def random_weights(sizes: Sizes, options: TrainedOptions, rng: np.random.Generator) -> Weights:
+def random_weights(sizes: Sizes, options: ReluOptions, rng: np.random.Generator) -> Weights:
     """They depend on the sizes and the seed, and on no data."""
     weights, (heads, _, _, units, width, bundle) = zero_weights(sizes), sizes
     weights.embedding[:] = 1

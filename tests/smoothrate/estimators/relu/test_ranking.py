@@ -1,4 +1,4 @@
-"""`transformer-trained` on piecewise targets: the same four conditions, and its risk."""
+"""`transformer-relu` on piecewise targets: the same four conditions, and its risk."""
 
 from dataclasses import replace
 
@@ -9,10 +9,10 @@ from scipy.stats import chisquare
 
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
-from smoothrate.estimators.options import TrainedOptions
-from smoothrate.estimators.trained import ranking_descent
-from smoothrate.estimators.trained.ranking import Ranking
-from smoothrate.estimators.trained.ranking_descent import FusedGradient, PlainGradient, objective
+from smoothrate.estimators.options import ReluOptions
+from smoothrate.estimators.relu import ranking_descent
+from smoothrate.estimators.relu.ranking import Ranking
+from smoothrate.estimators.relu.ranking_descent import FusedGradient, PlainGradient, objective
 from smoothrate.networks import Transformer
 from smoothrate.spaces.smoothness import risk_floor
 from smoothrate.spaces.targets import draw_target
@@ -25,7 +25,7 @@ def target(importance, radius=2, seed=0):
     return draw_target(space, 7, seed)
 
 
-def fitted(f, n, outputs=1, name="transformer-trained", told=None, **options):
+def fitted(f, n, outputs=1, name="transformer-relu", told=None, **options):
     shape = {"radius": f.space.radius, "channels": f.space.channels, "reach": f.space.reach}
     task = sr.Task(n=n, outputs=outputs, seed=0, device="cpu", piecewise=True, **shape)
     estimator = sr.estimator(name, **options)(replace(task, **told or {}))
@@ -67,7 +67,7 @@ def test_every_weight_that_orders_is_learned_and_nothing_else_is_read():
 
 
 def test_the_start_favours_no_channel_and_no_offset():
-    starts = (Ranking(2, 1, 4, TrainedOptions(), seed) for seed in range(300))
+    starts = (Ranking(2, 1, 4, ReluOptions(), seed) for seed in range(300))
     favourites = [start.direction.abs().argmax().item() for start in starts]
     assert chisquare(np.bincount(favourites, minlength=6)).pvalue > 0.01
 
@@ -101,7 +101,7 @@ def test_constant_labels_are_fitted():
 @pytest.mark.parametrize(("channels", "reach", "tokens"), [(2, 0, 5), (3, 1, 17), (1, 2, 8)])
 @pytest.mark.parametrize("sharpness", [1.0, 6.0])
 def test_the_fused_gradient_is_that_of_autograd(channels, reach, tokens, sharpness):
-    options = TrainedOptions(neighbour_margin=1.0)
+    options = ReluOptions(neighbour_margin=1.0)
     with seeded(0):
         ranking = Ranking(channels, reach, 4, options, seed=0)
         windows, labels = torch.randn(200, tokens + 2 * reach, channels), torch.randn(200)
@@ -120,7 +120,7 @@ def test_the_fused_gradient_is_that_of_autograd(channels, reach, tokens, sharpne
 @pytest.mark.parametrize("gradient", [FusedGradient, PlainGradient])
 def test_the_descent_is_torchs_adam(gradient, monkeypatch):
     monkeypatch.setattr(ranking_descent, "FusedGradient", gradient)  # the plain one is a GPU's
-    options, rates = TrainedOptions(neighbour_margin=1.0), np.array([1, 0.7, 0.4])
+    options, rates = ReluOptions(neighbour_margin=1.0), np.array([1, 0.7, 0.4])
     with seeded(0):
         windows, labels = torch.randn(200, 7, 2), torch.randn(200)
     ours, theirs = (Ranking(2, 1, 3, options, seed=0) for _ in range(2))

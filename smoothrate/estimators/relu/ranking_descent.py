@@ -1,4 +1,4 @@
-"""`transformer-trained` on piecewise targets: the order is learned first, and then the function.
+"""`transformer-relu` on piecewise targets: the order is learned first, and then the function.
 
 In the first stage the heads' values go straight to the output, and Adam runs through soft
 attention. That path is then pruned, the attention is sharpened and frozen, and the last ReLU
@@ -26,10 +26,10 @@ from smoothrate._runkit.threads import flushed_denormals
 from smoothrate.estimators.adam import BETA1
 from smoothrate.estimators.interface import Diverged, Task, windows
 from smoothrate.estimators.loop import predict_in_pieces
-from smoothrate.estimators.options import TrainedOptions, grown
-from smoothrate.estimators.trained.descent import TrainedTransformer, standardising
-from smoothrate.estimators.trained.network import OffsetTransformer
-from smoothrate.estimators.trained.ranking import GROUP_SMOOTHING, Ranking, in_paper_form
+from smoothrate.estimators.options import ReluOptions, grown
+from smoothrate.estimators.relu.descent import TrainedTransformer, standardising
+from smoothrate.estimators.relu.network import OffsetTransformer
+from smoothrate.estimators.relu.ranking import GROUP_SMOOTHING, Ranking, in_paper_form
 from smoothrate.networks import Transformer
 from smoothrate.spaces.smoothness import Integers, Singles
 
@@ -283,7 +283,7 @@ _FAST = ("direction", "curves", "readout")
 class RankingDescent:
     """`windows` (observations, length, channels) and `labels` are standardised and shuffled."""
 
-    def __init__(self, windows: Tensor, labels: Tensor, options: TrainedOptions, seed: int) -> None:
+    def __init__(self, windows: Tensor, labels: Tensor, options: ReluOptions, seed: int) -> None:
         self._windows, self._labels, self._options = windows, labels, options
         self._rng = np.random.default_rng(seed)
 
@@ -317,7 +317,7 @@ class RankingDescent:
         return value
 
 
-def learn_ranking(task: Task, options: TrainedOptions, windows: Tensor, labels: Tensor) -> Ranking:
+def learn_ranking(task: Task, options: ReluOptions, windows: Tensor, labels: Tensor) -> Ranking:
     """Several random starts take a few steps, and the one with the lowest objective goes on.
 
     Soft attention cannot tell the most important token from the least at first, so each start has
@@ -374,7 +374,7 @@ class RankedNetwork(nn.Module):
 
 
 class TrainedRankedTransformer:
-    def __init__(self, task: Task, options: TrainedOptions) -> None:
+    def __init__(self, task: Task, options: ReluOptions) -> None:
         self.task, self.options = task, options
 
     def fit(self, x: Floats, y: Floats) -> None:
@@ -412,7 +412,5 @@ class TrainedRankedTransformer:
         return weights[0].transpose(0, 1).unflatten(1, (len(x), -1)).cpu().numpy()
 
 
-def transformer(
-    task: Task, options: TrainedOptions
-) -> TrainedRankedTransformer | TrainedTransformer:
+def transformer(task: Task, options: ReluOptions) -> TrainedRankedTransformer | TrainedTransformer:
     return (TrainedRankedTransformer if task.piecewise else TrainedTransformer)(task, options)

@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from smoothrate.estimators.options import REFERENCE, TrainedOptions
-from smoothrate.estimators.trained.network import OffsetTransformer, draw_units
-from smoothrate.estimators.trained.penalty import eigenbasis
+from smoothrate.estimators.options import REFERENCE, ReluOptions
+from smoothrate.estimators.relu.network import OffsetTransformer, draw_units
+from smoothrate.estimators.relu.penalty import eigenbasis
 from smoothrate.networks import Block, RankingTransformer, Transformer
 
 GROUP_SMOOTHING = 1e-6  # so that a group at zero has a gradient
@@ -44,7 +44,7 @@ class Ranking(nn.Module):
     means: Tensor
 
     def __init__(
-        self, channels: int, reach: int, ranks: int, options: TrainedOptions, seed: int
+        self, channels: int, reach: int, ranks: int, options: ReluOptions, seed: int
     ) -> None:
         super().__init__()
         rng, span, units = np.random.default_rng(seed), 2 * reach + 1, options.score_units

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from smoothrate._runkit.arrays import Floats
-from smoothrate.estimators.options import TrainedOptions
-from smoothrate.estimators.trained.network import Weights
+from smoothrate.estimators.options import ReluOptions
+from smoothrate.estimators.relu.network import Weights
 from smoothrate.spaces.smoothness import Singles
 
 _POINTS_PER_UNIT = 4
@@ -40,7 +40,7 @@ def first_layer(heads: Floats | Singles, gain: Singles, bias: Singles) -> Floats
     return np.maximum(heads.T[:, :, None] * gain[:, None] + bias[:, None], 0)
 
 
-def eigenbasis(heads: Singles, gain: Singles, bias: Singles, options: TrainedOptions) -> Eigenbasis:
+def eigenbasis(heads: Singles, gain: Singles, bias: Singles, options: ReluOptions) -> Eigenbasis:
     """`heads` (rows, heads) are their outputs on some of the sample."""
     count = min(len(heads), _POINTS_PER_UNIT * gain.shape[1])
     evenly = np.linspace(0, len(heads) - 1, count).round().astype(int)
@@ -83,7 +83,7 @@ def updated_factors(
     variances: Floats,
     curvature: Floats,
     noise: float,
-    options: TrainedOptions,
+    options: ReluOptions,
 ) -> Floats:
     """New multiples (heads, units) of the base penalty. `noise` is σ² over the observations.
 

@@ -1,0 +1,1 @@
+"""The estimator `transformer-relu`: the paper's class, with every weight learned from data."""
