@@ -15,7 +15,7 @@ from grokadd.models.transformer import Transformer
 from smoothrate._runkit.checks import InputError
 from smoothrate._runkit.seeds import seeded
 
-_INSTALL = "pip install 'transformer-lens>=4,<5'"
+_INSTALL = "pip install 'transformer-lens>=4.5,<5'"
 
 
 def _weight_and_bias(name: str, part: Any) -> dict[str, Tensor]:

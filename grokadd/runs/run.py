@@ -243,8 +243,8 @@ class Run:
     def to_transformer_lens(self) -> Any:
         """A copy of the model as a `TransformerBridge`, with the same logits for `encode`'s tokens.
 
-        It needs TransformerLens 4, which has no architecture for coupled positions, for rotary ones
-        in the paper's layers, or for your own model.
+        It needs TransformerLens 4.5, which has no architecture for coupled positions, for rotary
+        ones in the paper's layers, or for your own model.
         """
         return to_transformer_lens(self.model)
 
