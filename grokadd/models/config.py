@@ -29,9 +29,9 @@ class ModelSettings:
     positions: str | None = None
     """sinusoidal, learned, rotary, none, or coupled, which gives digits of equal significance one
     position. By default the recipe's."""
-    start_position: str | None = None
-    """With coupled positions: own, as in Cho et al., or coupled, which puts the start token in the
-    column of the last carry. By default own, and coupled in the length recipe."""
+    locality: float | None = None
+    """With coupled positions: how far an attention score falls for each column between two tokens.
+    By default 0, as in Cho et al., and 1 in the length recipe."""
     architecture: str = "prenorm"  # `transformer.py` describes the three
     position_spread: float = 0.5  # the positions' initial deviation, under "prenorm"
 
@@ -64,7 +64,7 @@ class ModelConfig(ModelSettings):
         check_real("position_spread", self.position_spread, 0, 1e12)
         check_choice("embedding_scale", self.embedding_scale, EMBEDDING_SCALES)
         check_choice("positions", self.position_code, POSITIONS)
-        check_choice("start_position", self.start_position or "own", ("own", "coupled"))
+        check_real("locality", self.locality or 0, 0, 100)
         if self.position_code == "rotary" and self.head_width % 2:
             raise InputError(
                 f"rotary positions turn pairs of columns, and a head has {self.head_width}; "

@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from grokadd.models.config import ModelConfig, ModelSettings
 from grokadd.models.model import Model, ParameterGroup
-from grokadd.models.positions import coupled_positions, rotated, sinusoidal_positions
+from grokadd.models.positions import column_bias, coupled_positions, rotated, sinusoidal_positions
 from grokadd.tasks.task import Task
 from smoothrate._runkit.seeds import seeded
 from smoothrate._runkit.settings import build
@@ -107,36 +107,38 @@ class Layer(nn.Module):
     def _drop(self, x: Tensor) -> Tensor:
         return functional.dropout(x, self.dropout, self.training)
 
-    def _mix_values(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """All are (batch, head, position, head width)."""
-        if not (self.attn.hook_attn_scores.hooked or self.attn.hook_pattern.hooked):
+    def _mix_values(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        """All are (batch, head, position, head width). `bias` is added to the scores."""
+        if bias is None and not (
+            self.attn.hook_attn_scores.hooked or self.attn.hook_pattern.hooked
+        ):
             dropout = self.dropout if self.training else 0.0
             return functional.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True)
         # The fast call above never forms the pattern, so a hook on it needs the formula.
-        scores = q @ k.mT / q.shape[-1] ** 0.5
+        scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if bias is None else bias)
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
         scores = self.attn.hook_attn_scores(scores.masked_fill(later, -torch.inf))
         return self._drop(self.attn.hook_pattern(scores.softmax(dim=-1))) @ v
 
-    def _attend(self, x: Tensor) -> Tensor:
+    def _attend(self, x: Tensor, bias: Tensor | None) -> Tensor:
         stacked = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         q, k = self.attn.hook_q(stacked[:, :, 0]), self.attn.hook_k(stacked[:, :, 1])
         if self.sinusoids is not None:
             q, k = rotated(q, self.sinusoids), rotated(k, self.sinusoids)
         q, k, v = (each.transpose(1, 2) for each in (q, k, self.attn.hook_v(stacked[:, :, 2])))
-        z = self.attn.hook_z(self._mix_values(q, k, v).transpose(1, 2))
+        z = self.attn.hook_z(self._mix_values(q, k, v, bias).transpose(1, 2))
         return self.hook_attn_out(self._drop(self.out(z.flatten(2))))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = self.mlp.hook_post(self.activation(self.mlp.hook_pre(self.up(x))))
         return self.hook_mlp_out(self._drop(self.down(self._drop(hidden))))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x = self.hook_resid_pre(x)
         if self.prenorm:
-            x = self.hook_resid_mid(x + self._attend(self.norm1(x)))
+            x = self.hook_resid_mid(x + self._attend(self.norm1(x), bias))
             return self.hook_resid_post(x + self._feed_forward(self.norm2(x)))
-        x = self.hook_resid_mid(self.norm1(x + self._attend(x)))
+        x = self.hook_resid_mid(self.norm1(x + self._attend(x, bias)))
         return self.hook_resid_post(self.norm2(x + self._feed_forward(x)))
 
 
@@ -222,14 +224,16 @@ class Transformer(Model):
 
     def residual_streams(self, tokens: Tensor) -> list[Tensor]:
         """The stream (batch, length, width) after each layer."""
+        bias = None
         if self.config.position_code == "coupled":
+            bias = column_bias(tokens, self.config.locality) if self.config.locality else None
             draws = torch.rand(len(tokens), device=tokens.device) if self.training else None
             positions = self.positions[coupled_positions(tokens, self.config, draws)]
         else:  # a copy for each sequence, so that a hook that edits in place spares the weights
             positions = self.positions[: tokens.shape[1]].repeat(len(tokens), 1, 1)
         vectors = self.embedding(tokens) * self.config.embedding_factor
         x = self.hook_embed(vectors) + self.hook_pos_embed(positions)
-        return [x := layer(x) for layer in self.layers]
+        return [x := layer(x, bias) for layer in self.layers]
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.norm(self.residual_streams(tokens)[-1]))

@@ -340,11 +340,13 @@ def refuse_idle(request: Request, plan: RunPlan) -> None:
     usual, curriculum = asdict(Settings()) | plan.recipe, plan.training.curriculum
     changed = {name for name, value in request.items() if value not in (None, usual[name])}
     if plan.user.has_foreign_model:
-        for name in (*SIZES, "dropout", "embedding_scale", "positions"):
+        for name in (*SIZES, "dropout", "embedding_scale", "positions", "locality"):
             if name in changed:
                 raise InputError(
                     f"{name} is {request[name]!r}, but your own model decides that; drop it"
                 )
+    if "locality" in changed and plan.model.position_code != "coupled":
+        raise InputError("locality counts columns; give coupled positions, or drop it")
     if curriculum == "none" and "phase_share" in changed:
         share = request["phase_share"]
         raise InputError(f"phase_share is {share!r}; give a curriculum, or drop it")

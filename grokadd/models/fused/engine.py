@@ -33,11 +33,11 @@ def _chunk_size(batch: Sequences, threads: int) -> int:
 
 
 def can_fuse(model: Transformer) -> bool:
-    """The kernels hold a head in one vector, turn none, and would pass by any hook."""
+    """The kernels hold a head in one vector, add a vector for each place, and call no hook."""
     hooked = any(point.hooked for point in model.hook_points().values())
     return (
         model.config.head_width <= LONGEST_VECTOR
-        and model.config.position_code != "rotary"
+        and model.config.position_code not in ("rotary", "coupled")
         and not hooked
     )
 
@@ -61,7 +61,7 @@ class FusedEngine:
 
     def _may_share(self, training: bool) -> bool:
         """In training, shared rows would share what is drawn for them."""
-        return not (training and (self.config.dropout or self.config.position_code == "coupled"))
+        return not (training and self.config.dropout)
 
     def batches(self, steps: Sequence[Sequences]) -> Sequence[Sequences]:
         return steps

@@ -10,14 +10,12 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from grokadd.models.config import ModelConfig
 from grokadd.models.fused import kernels
 from grokadd.models.fused.kernels import Array32, Keys
 from grokadd.models.fused.products import NOTHING, Scratch, add_gradients, multiply, tile_for
-from grokadd.models.positions import coupled_positions
 from grokadd.tasks.task import Sequences
 from smoothrate._runkit.simd import Length
 
@@ -88,17 +86,6 @@ def with_transposes(weights: Arrays, scratch: Scratch) -> Arrays:
     return extended
 
 
-def _coupled_places(
-    config: ModelConfig, rows: Rows, seed: int | None, offset: int
-) -> NDArray[np.int32]:
-    tokens, draws = rows.sequences.tokens, None
-    if seed is not None:  # by the same hash as dropout, at a site that it does not use
-        sequence = offset + np.arange(len(tokens), dtype=np.int32)
-        draws = torch.from_numpy(kernels.dropout_keys(seed, 0, sequence, 0 * sequence) / 2**32)
-    places = coupled_positions(torch.from_numpy(tokens), config, draws).numpy()
-    return places[rows.sequence, rows.position].astype(np.int32)
-
-
 class Pass:
     """`gradients` is keyed like the model's `state_dict`, and `weights` is `with_transposes`.
 
@@ -118,9 +105,6 @@ class Pass:
         self.config, self.weights, self.gradients, self.rows = config, weights, gradients, rows
         self.dropout = np.float32(0 if seed is None else config.dropout)
         self.seed, self.site, self.sequence = seed or 0, 0, rows.sequence + np.int32(offset)
-        self.places = rows.position  # each row's entry in the table of positions
-        if config.position_code == "coupled":
-            self.places = _coupled_places(config, rows, seed, offset)
         self.piece = _divisor(config.width, LONGEST_VECTOR)
         self.tile = tile_for(config.width, config.ffn_width)
         self.hidden_piece = _divisor(config.ffn_width, _GELU_SPAN)
@@ -163,7 +147,7 @@ class Pass:
         return kernels.dropout_keys(self.seed, self.site, self.sequence, self.rows.position)
 
     def _embed(self) -> Step:
-        token, position = self.rows.token, self.places
+        token, position = self.rows.token, self.rows.position
         x = self.take(len(token), self.config.width)
         table, places = self.weights["embedding.weight"], self.weights["positions"]
         kernels.embed(table, places, token, position, x, self.piece)

@@ -9,9 +9,8 @@ import torch
 from support import FIXTURES
 
 import grokadd as ga
-from grokadd.models.config import POSITIONS
 from grokadd.models.engines import TorchEngine, open_engine
-from grokadd.models.positions import coupled_positions, rotated, sinusoidal_positions
+from grokadd.models.positions import column_bias, coupled_positions, rotated, sinusoidal_positions
 from grokadd.runs.plan import resolve
 from grokadd.runs.start import new_model
 from grokadd.tasks.splits import stacked
@@ -23,13 +22,27 @@ def test_coupled_digits_of_equal_significance_share_a_position():
     plan = resolve(SMALL)
     tokens = torch.from_numpy(plan.task.encode(np.array([[653, 49], [10**6 - 1, 1]])).tokens)
     assert tokens[0, :13].tolist() == [13, 6, 5, 3, 10, 0, 4, 9, 11, 2, 0, 7, 0]
-    own = replace(plan.model, start_position="own")
+    own = replace(plan.model, locality=0)
     assert coupled_positions(tokens, own)[0, :3].tolist() == [0, 2, 3]
     short, longest = coupled_positions(tokens, plan.model).tolist()
     assert short[:13] == [1, 2, 3, 4, 5, 2, 3, 4, 5, 4, 3, 2, 1]
     assert longest[7] == plan.model.position_count - 1
     shifted = coupled_positions(tokens, plan.model, torch.tensor([0.6, 0.0])).tolist()
     assert (shifted[0][:13], shifted[1]) == ([5, 6, 7, 8, 1, 6, 7, 8, 1, 8, 7, 6, 5], longest)
+
+
+def test_attention_falls_with_the_columns_between_two_tokens():
+    plan = resolve(SMALL | {"locality": 2})
+    tokens = torch.from_numpy(plan.task.encode(np.array([[653, 49]])).tokens[:, :12])
+    from_the_tens = [2, 1, 0, 1, 2, 1, 0, 1, 2, 1, 0]  # of BOS 6 5 3 + 0 4 9 = 2 0
+    assert column_bias(tokens, 2)[0, 0, 10, :11].tolist() == [-2 * d for d in from_the_tens]
+
+    (layer,), patterns = (model := new_model(plan)).layers, []
+    layer.qkv.weight.data.zero_()
+    layer.attn.hook_pattern.register_forward_hook(lambda *call: patterns.append(call[-1]))
+    model(tokens)
+    expected = (-2.0 * torch.tensor([*from_the_tens, torch.inf])).softmax(0)
+    torch.testing.assert_close(patterns[0][0, :, 10], expected.expand(2, -1))
 
 
 def test_rotary_scores_are_those_of_complex_rotation():
@@ -41,14 +54,9 @@ def test_rotary_scores_are_those_of_complex_rotation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize("positions", ["sinusoidal", "learned", "none"])
 @pytest.mark.parametrize("architecture", ["paper", "prenorm"])
-def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture, monkeypatch):
-    for module in ("transformer", "fused.network"):  # each engine draws its own shifts
-        monkeypatch.setattr(
-            f"grokadd.models.{module}.coupled_positions",
-            lambda tokens, config, _: coupled_positions(tokens, config),
-        )
+def test_the_fastest_engine_agrees_with_torch_under_each_code(positions, architecture):
     recipe = resolve(SMALL).recipe | {"architecture": architecture}
     plan = resolve(SMALL | {"positions": positions, "layers": 2}, recipe)
     model = new_model(plan)
@@ -71,7 +79,8 @@ def test_training_on_short_sums_uses_every_coupled_position():
     plan = resolve(SMALL)
     with open_engine(model := new_model(plan), 1) as engine:
         model.layers[0].out.weight.data.fill_diagonal_(1)
-        engine.summed_loss(plan.task.encode(plan.problems("train")["2d"][:64]), 0).backward()
+        (batch,) = engine.batches([plan.task.encode(plan.problems("train")["2d"][:64])])
+        engine.summed_loss(batch, 0).backward()
     assert model.positions.grad[1:].abs().sum(dim=1).all()
 
 
