@@ -65,14 +65,15 @@ class TrainerOptions(Options):
     may_be_zero = ("first_temperature", "temperature", "wander", "stage_growth", "batch_growth")
 
     # The budget.
-    stages: float = 42  # the prior and the curvature are renewed after each
+    stages: float = 46  # the prior and the curvature are renewed after each
     stage_steps: int = 10
-    stage_growth: float = 0.15
+    stage_growth: float = 0.18
     batch: int | None = None  # outputs; by default `base_batch`, grown with the sample
-    base_batch: float = 326
-    batch_growth: float = 0.45
+    base_batch: float = 330
+    batch_growth: float = 0.5
     # Adam, in units of the prior's standard deviation.
-    rate: float = 0.087
+    rate: float = 0.11
+    rate_decay: float = 0.25  # beyond 4,096 observations the rate falls as this power of them
     rising_steps: float = 12
     falling_fraction: float = 0.57  # of the steps
     momentum: float = 0.73
@@ -90,9 +91,9 @@ class TrainerOptions(Options):
     first_penalty: float = 0.18  # so that random features last until later layers can use them
     penalty_fraction: float = 0.23  # of the steps, over which that grows to 1
     first_thrift: float = 0.87  # a degree of freedom costs this many times what the evidence says
-    thrift: float = 1.2
+    thrift: float = 1.1
     wander: float = 0.49  # how much of the optimiser's own noise is discounted
-    pooling: float = 0.49  # degrees of freedom of the Student law that an axis's factors share
+    pooling: float = 0.9  # degrees of freedom of the Student law that an axis's factors share
     reserve: float = 0.35  # penalty that an idle pool is credited with, so that it can come back
     reserve_freedom: float = 0.19
     adaptation: float = 0.73  # the power of the evidence's step that is taken
@@ -111,6 +112,9 @@ class TrainerOptions(Options):
         check_integer("stage_steps", self.stage_steps, 2, 4096)
         for name in ("momentum", "second_momentum", "averaging", "memory", "measured"):
             check_real(name, getattr(self, name), 0, 0.99999)
+
+    def peak_rate(self, observations: int) -> float:
+        return self.rate * max(observations / REFERENCE, 1) ** -self.rate_decay
 
     def stage_count(self, observations: int) -> int:
         return grown(self.stages, observations, self.stage_growth)
@@ -379,9 +383,9 @@ class TransformerOptions(TrainerOptions):
     max_units: int = 128
     learn_attention: bool = True
     # The embedding's start. A gain is one over a unit's half-width, in standard deviations.
-    least_gain: float = 0.54
-    gain_step: float = 0.067  # from one unit to the next
-    narrow_power: float = 0.92  # a unit's height falls as this power of its gain
+    least_gain: float = 0.62
+    gain_step: float = 0.07  # from one unit to the next
+    narrow_power: float = 0.85  # a unit's height falls as this power of its gain
     linear_height: float = 0.14
     unit_rate: float = 0.19  # a factor on the parameters that move and stretch the units
     # Standard deviations at the start.

@@ -33,6 +33,7 @@ _REMEMBERED = 25  # about this many gradients make a covariance
 _TINY = 1e-20
 _LEAST_SCALE = 1e-6
 _LARGEST_MOVE = 4.0  # of a factor of the prior's variance, in one stage
+_LARGEST_GROWTH = 20.0  # of a prior's standard deviation; weights that cancel could run away
 _LEAST_NOISE = 1e-8  # of the labels' variance, so that exact labels leave some penalty
 
 # From a batch's rows to its mean squared error. It writes that error's gradient, as a flat vector.
@@ -201,6 +202,7 @@ class Posterior:
             else:
                 centre.copy_(values)
                 scale.fill_(options.vector_prior)
+        self._widest = _LARGEST_GROWTH * self.scale
         self.basis = Eigenbasis(layout, [weight.ndim > 1 for weight in weights], start)
         self.mean = (start - self._centre) / self.scale
         self.average = self.mean.clone()
@@ -225,13 +227,14 @@ class Posterior:
     def freedom(self) -> float:
         return (self.curvature / (1 + self.curvature)).sum().item()
 
-    def evidence(self, thrift: float, rate: float) -> Tensor:
+    def evidence(self, done: float, rate: float) -> Tensor:
         """The factor by which each index's prior standard deviation should grow.
 
         At the evidence's maximum, a group of weights pays as much penalty as it has degrees of
         freedom. An index with few of those follows the pool of its axis's weak indices.
         """
         layout, options, curvature = self._layout, self.options, self.curvature
+        thrift = _ramp(options.first_thrift, options.thrift, done / options.heating_fraction)
         second = curvature * self._batches
         wander = options.wander * rate / 2 * second * (second + self._damping).rsqrt()
         freedom = self.basis.diagonal_of((thrift * curvature + wander) / (1 + curvature))
@@ -257,7 +260,9 @@ class Posterior:
         basis, options, memory = self.basis, self.options, self._memory
         growth = torch.ones_like(self._factors) if growth is None else growth
         mean, momentum = basis.out_of(self.mean) * self.scale, basis.out_of(self._momentum)
-        self.scale.mul_(self._layout.product(growth)).clamp_(min=_LEAST_SCALE)
+        self.scale.mul_(self._layout.product(growth)).clamp_(min=_LEAST_SCALE).clamp_(
+            max=self._widest
+        )
         self._diagonal.lerp_(scatter.square().sum(0), 1 - memory)
         scatter, self._memory = scatter * self.scale, options.memory
         self.curvature = basis.renew(scatter, self._diagonal * self.scale.square(), growth, memory)
@@ -368,7 +373,9 @@ class Trainer:
         replays = _replayed(stage) if self.replays and x.is_cuda else None
         steps = np.arange(1, stages * length + 1).reshape(stages, length)
         falling = (1 - (steps - 1) / steps.size) / options.falling_fraction
-        rates = options.rate * np.minimum(steps / options.rising_steps, falling).clip(max=1)
+        rates = options.peak_rate(count) * np.minimum(steps / options.rising_steps, falling).clip(
+            max=1
+        )
         penalties = _ramp(options.first_penalty, 1, steps / steps.size / options.penalty_fraction)
         noise, temperature = variance, 0.0
         for index, last in enumerate(steps[:, -1].tolist()):
@@ -394,8 +401,7 @@ class Trainer:
             unit = count / math.sqrt(8 * (length - 1) * (epoch + temperature / 2) * loss * noise)
             heat, growth = done / options.heating_fraction, None
             if index and warmth >= 1:
-                thrift = _ramp(options.first_thrift, options.thrift, heat)
-                growth = posterior.evidence(thrift, rates[index, -1])
+                growth = posterior.evidence(done, rates[index, -1])
             posterior.renew(stage.gradients.diff(dim=0) * unit, growth)
             temperature = _ramp(options.first_temperature, options.temperature, heat) * min(
                 warmth, 1
