@@ -28,7 +28,7 @@ _OLDEST_CARD = (8, 0)  # Ampere, the first with products in TF32 and bfloat16
 _TRIED, _TRIAL_SEED = 16, 2**40
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}  # its rounding gives 0.07 at 16 layers
 
-Words = NDArray[np.uint32]
+Words = NDArray[np.integer]  # of 32 bits, without a sign
 Shape = tuple[int, int, int]  # models, batch, length
 
 

@@ -20,7 +20,6 @@ from grokadd.models.model import FlatLayout
 from grokadd.models.positions import sinusoidal_positions
 from grokadd.models.stacked import kernels
 
-PRODUCTS = {"float32": "tf32x3", "bfloat16": "bfloat16"}
 PROGRAMS = 264  # of a backward kernel: two for each multiprocessor of an H100
 _SMALLEST_BLOCK = 16  # of a product, and of the rows' alignment
 
@@ -32,6 +31,7 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
+# Small enough to spill few registers, by the compiler's report. They have not been timed.
 TILINGS = {
     "embed": Tiling(32, 32, 4),
     "attention": Tiling(64, 32, 4),
@@ -50,8 +50,7 @@ def _block(size: int) -> int:
 
 def fits(config: ModelConfig, length: int) -> bool:
     """Whether a tile holds a sequence, and a program's registers hold a part's gradients."""
-    small = config.width <= 128 and config.head_width <= 64 and config.vocabulary <= 128
-    return small and length <= 32
+    return length <= 32 and config.width <= 64 and config.vocabulary <= 128
 
 
 class _Join(NamedTuple):
@@ -94,7 +93,7 @@ class FusedStack:
             vocabulary_block=_block(config.vocabulary),
             prenorm=config.prenorm,
             dropout=config.dropout,
-            products=PRODUCTS[precision],
+            bfloat16=precision == "bfloat16",
         )
         layers = [f"layers.{index}." for index in range(config.layers)]
         intos, outs, norms = (

@@ -12,14 +12,15 @@ Dropout hashes an entry's seed and place, so no mask is stored.
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
-Block = tl.tensor
-Pointer = tl.tensor
-Number = tl.tensor
-Span = tl.tuple  # indices along an axis, and which of them are no padding
+Block: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Number: TypeAlias = tl.tensor
+Span: TypeAlias = tl.tuple  # indices along an axis, and which of them are no padding
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Sizes:
     vocabulary_block: int
     prenorm: bool
     dropout: float
-    products: str
+    bfloat16: bool
     tile: int = 0
     unit_block: int = 0
 
@@ -46,22 +47,11 @@ _kernel = triton.jit(do_not_specialize=["batch", "length", "site", "count"])
 
 @triton.jit
 def _dot(a: Block, b: Block, total: Block, c: tl.constexpr) -> Block:
-    if c.products == "bfloat16":
+    """a @ b, added to `total` unless that is None."""
+    if c.bfloat16:
         total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
-    elif c.products == "fp16x3":
-        ah, bh = a.to(tl.float16), b.to(tl.float16)
-        al = ((a - ah.to(tl.float32)) * 2048).to(tl.float16)
-        bl = ((b - bh.to(tl.float32)) * 2048).to(tl.float16)
-        small = tl.dot(al, bh, tl.dot(ah, bl)) * (1 / 2048)
-        if total is not None:
-            small += total
-        total = tl.dot(ah, bh, small)
-    elif c.products == "tf32m":
-        al = a - (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        bl = b - (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        total = tl.dot(a, b, tl.dot(al, b, tl.dot(a, bl, total)))
-    else:
-        total = tl.dot(a, b, total, input_precision=c.products)
+    else:  # three TF32 products of the leading and trailing bits, which keep 21 of float32's 24
+        total = tl.dot(a, b, total, input_precision="tf32x3")
     return total
 
 
@@ -129,7 +119,7 @@ def _mix(x: Block) -> Block:
 def _kept(
     seeds: Pointer, site: Number, rows: Block, length: Number, columns: Block, c: tl.constexpr
 ) -> Block:
-    """Dropout's factors. A sequence's seed is the model's plus its place in the batch."""
+    """Dropout's factors. `choice.hashed_masks` has the same formula in NumPy."""
     seed = tl.load(seeds + _model()) + rows // length
     place = (site * 256 + rows % length).to(tl.uint32)
     key = _mix(_mix(seed.to(tl.uint32)) + (seed >> 32).to(tl.uint32) + place * 0x9E3779B9)
@@ -268,7 +258,6 @@ def head_and_loss(
     tokens = _span(0, c.vocabulary, c.vocabulary, c.vocabulary_block)
     first = _model() * batch * length
     weights += _model() * stride
-    head = _load(weights + matrix, tokens, columns, c.width)
     offsets = tl.where(tokens[1][None, :], _vector(weights + bias, tokens), float("-inf"))
     d_head = _zeros(c.vocabulary_block, c.width_block)
     d_bias, loss = tl.sum(_zeros(1, c.vocabulary_block), 0), tl.sum(_zeros(1, c.tile), 0)
@@ -277,6 +266,8 @@ def head_and_loss(
         x = _load(inputs + first * c.width, rows, columns, c.width)
         wanted = tl.load(targets + first + rows[0], rows[1], -1)
         is_target = tokens[0][None, :] == wanted[:, None]
+        # Outside the loop, all its split and turned forms would fill shared memory at once.
+        head = _load(weights + matrix, tokens, columns, c.width)
         logits = _dot(x, tl.trans(head), None, c) + offsets
         logits -= tl.max(logits, 1)[:, None]
         powers = tl.exp(logits)

@@ -1,5 +1,9 @@
 """The Triton kernels against the plain model: on a GPU, or else in Triton's interpreter."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +26,7 @@ pytestmark = [pytest.mark.slow, *[pytest.mark.gpu] * HAS_GPU]  # the stand-in ca
 
 PAPER = {"architecture": "paper", "dropout": 0.1, "embedding_scale": "tutorial", "layers": 2}
 ODD = {"dropout": 0.3, "width": 24, "heads": 3, "ffn": 70, "layers": 1, "vocabulary": 13}
-LARGEST = {"width": 128, "heads": 2, "layers": 1, "vocabulary": 128, "max_length": 33}
+LARGEST = {"width": 64, "heads": 1, "layers": 1, "vocabulary": 128, "max_length": 33}
 SEED = 2**61 + 2**32 - 3  # a batch's seeds carry into the upper half
 
 
@@ -85,6 +89,38 @@ def test_loss_and_gradients_match_the_plain_model(
         assert (found[name] - parameter.grad).norm() < tolerance * parameter.grad.norm(), name
 
 
+COMPILE = """
+import torch
+from unittest.mock import Mock
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+from grokadd.models.config import ModelConfig
+from grokadd.models.model import FlatLayout
+from grokadd.models.stacked.fused import FusedStack
+from grokadd.models.transformer import build_model
+
+driver.set_active(Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
+JITFunction.__getitem__ = lambda kernel, grid: lambda *values, **options: print(
+    kernel.__name__, len(kernel.warmup(*values, grid=grid, **options).asm["cubin"]) > 0
+)
+config = ModelConfig(vocabulary=13, max_length=8, width=16, layers=1, dropout=0.1)
+layout = FlatLayout(build_model(config))
+FusedStack(config, layout, 1, "bfloat16", "cpu").differentiate(
+    torch.zeros(1, layout.size), torch.zeros(1, 4, 2, 7, dtype=torch.int32)
+)
+"""
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
+def test_every_kernel_compiles_for_an_h100():
+    """The interpreter accepts Python that the compiler refuses."""
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=compiling, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    names, built = zip(*map(str.split, done.stdout.decode().splitlines()), strict=True)
+    assert len(set(names)) == 7 and set(built) == {"True"}
+
+
 def test_dropout_is_independent_across_sequences_positions_sites_and_columns():
     config = ModelConfig(vocabulary=2, max_length=2, width=8, layers=1, dropout=0.1)
     masks = torch.cat([m.flatten(1) for m in choice.hashed_masks(config, SEED, 20_001, 2)], dim=1)
@@ -111,7 +147,7 @@ def test_an_exam_on_the_card_marks_as_the_plain_model_does(monkeypatch):
 
 
 def test_plain_torch_takes_what_the_kernels_cannot(monkeypatch, caplog):
-    (small,), (wide,) = new_models(1, **ODD)[0], new_models(1, width=132, layers=1)[0]
+    (small,), (wide,) = new_models(1, **ODD)[0], new_models(1, width=68, layers=1)[0]
     assert isinstance(choice.training_pass(small, (1, 1, 7)), fused.FusedStack)
     assert isinstance(choice.training_pass(wide, (1, 1, 7)), PlainStack) and not caplog.text
 
