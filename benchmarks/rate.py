@@ -1,5 +1,6 @@
 """Windowed attention and the rate sweep, beside plain PyTorch."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,13 +14,15 @@ from benchmarks.fourier import DEFAULT
 from benchmarks.timing import Setup, Timing, race, require_agreement, row, seconds_of, watch_memory
 from smoothrate._runkit.threads import limit_threads
 from smoothrate.estimators.interface import Task
-from smoothrate.estimators.options import ReluOptions, SearchOptions
-from smoothrate.estimators.relu.descent import TrainedTransformer
+from smoothrate.estimators.options import SearchOptions, TransformerOptions
 from smoothrate.estimators.searched.transformer import SearchedTransformer
+from smoothrate.estimators.trained.transformer import TrainedTransformer
 from smoothrate.measure import measure_rate
 from smoothrate.networks import windowed_attention
-from smoothrate.spaces.targets import draw_target, sample_data
+from smoothrate.spaces.targets import sample_data
 from smoothrate.sweeps.settings import Settings
+from smoothrate.sweeps.spec import resolve
+from smoothrate.sweeps.suite import PROBLEMS
 
 LENGTH, RADIUS, HEADS, SIZE = 4096, 8, 8, 16
 _REPEATS = 4
@@ -90,23 +93,29 @@ def sweep(setup: Setup) -> Iterator[list[str]]:
     yield row(f"rate sweep, {_REPEATS * len(Settings.sizes)} fits", "eager PyTorch", ours, peer, 3)
 
 
+def _whole_fit(task: Task, sample: tuple[Any, Any], way: str) -> float:
+    """Returns the first stage's loss, since later stages magnify rounding."""
+    estimator = TrainedTransformer(task, TransformerOptions(), eager=way != "fused")
+    if way == "compiled":
+        estimator.model.compile(dynamic=False)
+    estimator.fit(*sample)
+    return estimator.history[0]["loss"]
+
+
 def trained(setup: Setup) -> Iterator[list[str]]:
-    """Whole fits on one thread, as a worker makes them. The peer shares our optimiser's kernels."""
-    target = draw_target(DEFAULT, 8, 0)
-    fresh = sample_data(target, 1000, seed=1)[0]
+    """Whole fits on one thread, as a worker makes them. Only the gradient differs between ways.
 
-    def fit_all(eager: bool) -> Any:
-        predictions = []
-        for n in Settings.sizes[::2]:
-            device = setup.device if eager else "cpu"  # the kernels run on a CPU only
-            task = Task(n=n, seed=0, device=device, radius=1, channels=1, outputs=1)
-            estimator = TrainedTransformer(task, ReluOptions(), eager)
-            estimator.fit(*sample_data(target, n))
-            predictions.append(estimator.predict(fresh))
-        return np.array(predictions)
-
-    with limit_threads(1):
-        fit_all(False)  # loads the kernels
-        ours, peer = race(setup.rounds, partial(fit_all, False), partial(fit_all, True))
-    require_agreement("trained", np.mean((ours.output - peer.output) ** 2), 1e-3)
-    yield row("transformer-trained, five fits from 2⁸ to 2¹⁶", "eager PyTorch", ours, peer, 3)
+    Compiling is not timed, though torch would do it anew for each size of a sweep.
+    """
+    peers = {"eager": ("eager PyTorch", 5)}
+    if shutil.which("c++"):
+        peers["compiled"] = ("torch.compile", 2)
+    for problem, n in (("additive", 8192), ("moving", 2048), ("long", 512), ("wide", 512)):
+        target = resolve(PROBLEMS[problem]).draws.target(0)
+        shape = {"radius": target.space.radius, "channels": target.space.channels, "outputs": 1}
+        fit = partial(_whole_fit, Task(n=n, seed=0, device="cpu", **shape), sample_data(target, n))
+        with limit_threads(1):
+            ours, *others = race(setup.rounds, *(partial(fit, way) for way in ("fused", *peers)))
+        for (name, aim), peer in zip(peers.values(), others, strict=True):
+            require_agreement(name, abs(peer.output / ours.output - 1), 0.01)
+            yield row(f"transformer-trained on {problem}, n = {n:,}", name, ours, peer, aim)

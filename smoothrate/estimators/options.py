@@ -102,9 +102,7 @@ class TrainerOptions(Options):
     temperature: float = 0.76
     heating_fraction: float = 0.8
     cooling_fraction: float = 0.25  # at the end it falls to zero, and the prior is left alone
-    optimism: float = (
-        1.0  # the share of the degrees of freedom that the noise's estimate allows for
-    )
+    optimism: float = 1.0  # the share of the degrees of freedom that the noise's estimate counts
     noise_rate: float = 0.57  # the weight of a stage in the estimate of the noise's variance
 
     def __post_init__(self) -> None:
