@@ -112,8 +112,9 @@ def trained(setup: Setup) -> Iterator[list[str]]:
         peers["compiled"] = ("torch.compile", 2)
     for problem, n in (("additive", 8192), ("moving", 2048), ("long", 512), ("wide", 512)):
         target = resolve(PROBLEMS[problem]).draws.target(0)
-        shape = {"radius": target.space.radius, "channels": target.space.channels, "outputs": 1}
-        fit = partial(_whole_fit, Task(n=n, seed=0, device="cpu", **shape), sample_data(target, n))
+        radius, channels = target.space.radius, target.space.channels
+        task = Task(n=n, seed=0, device="cpu", radius=radius, channels=channels, outputs=1)
+        fit = partial(_whole_fit, task, sample_data(target, n))
         with limit_threads(1):
             ours, *others = race(setup.rounds, *(partial(fit, way) for way in ("fused", *peers)))
         for (name, aim), peer in zip(peers.values(), others, strict=True):

@@ -62,7 +62,7 @@ class Options:
 class TrainerOptions(Options):
     """Of the general trainer. Stages and batch are those at 4,096 observations."""
 
-    may_be_zero = ("first_temperature", "temperature", "wander", "stage_growth", "batch_growth")
+    may_be_zero: ClassVar[tuple[str, ...]] = ("first_temperature", "temperature", "wander")
 
     # The budget.
     stages: float = 46  # the prior and the curvature are renewed after each

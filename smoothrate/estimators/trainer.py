@@ -309,7 +309,8 @@ def _replayed(stage: Stage) -> Iterator[None]:
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         stage()
     while True:
-        yield graph.replay()
+        graph.replay()
+        yield
 
 
 class Progress(TypedDict):

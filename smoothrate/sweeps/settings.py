@@ -47,7 +47,8 @@ class Settings:
     repeats: int = 60
     """Targets; each is fitted at every size."""
     costly_repeats: int | None = None
-    """Fewer repeats for the slow transformers and ssm; ridge's others steady the exponent."""
+    """Fewer repeats for the slow transformers and ssm; ridge's others steady the exponent.
+    It is 20 unless you give --estimators or --repeats."""
     estimators: tuple[str, ...] = ("transformer-trained", "transformer", "ridge")
     """transformer, transformer-trained, -frozen, -relu, -stock or -plain, splines, ridge, mlp, cnn,
     maxpool, ssm, gated-convolution, linear-attention, trees, knn, or module:factory. A folder fits

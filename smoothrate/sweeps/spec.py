@@ -31,6 +31,7 @@ from smoothrate.sweeps.settings import KIND, TARGET_SETTINGS, Settings
 MIN_SIZE, MAX_SIZE, MAX_OUTPUTS, MAX_REPEATS, MAX_FITS = 8, 2**26, 4096, 10_000, 1_000_000
 _TEST_POINTS = 4096
 _CHEAP_TERMS = 1024
+_COSTLY_REPEATS = 20  # of the default experiment, so that it takes under five minutes
 _GROWING = ("sizes", "repeats", "costly_repeats")
 # What a user would not think to repeat, and a folder therefore supplies.
 _INHERITED = ("truncation", "outgrown", "test_points", "estimators", "costly_repeats")
@@ -277,8 +278,10 @@ def resolve(
     if stored is not None:
         config = stored.to_config()
         values = {k: config[k] for k in _INHERITED if config.get(k) is not None} | values
-    elif values.get("piecewise"):  # the trained transformer costs five times as much there
+    elif values.get("piecewise"):  # the trained transformer costs several times as much there
         values.setdefault("estimators", ("transformer", "ridge"))
+    elif values.keys().isdisjoint(("estimators", "repeats")):
+        values.setdefault("costly_repeats", _COSTLY_REPEATS)
     options = layered_options(stored.options if stored else {}, values.pop("options", {}))
     test_points, stages = values.pop("test_points", _TEST_POINTS), values.pop("outgrown", ())
     check_integer("test_points", test_points, 1, 2**20)

@@ -55,7 +55,7 @@ def test_the_published_piecewise_verdicts_follow_from_the_fits(part, published):
         records[key] = key._asdict() | outcome | {"fingerprint": f"built-in {key.estimator}"}
     result, page = sr.Result(spec, records), (ROOT / "docs/smoothrate/results.md").read_text()
     line = page.partition("| `{}` | {} |".format(*part.split("-")))[2].partition("\n")[0]
-    for name in ("transformer-trained", "transformer"):
+    for name in ("transformer-relu", "transformer"):
         curve = result[name]
         assert "that tokens are ranked" in curve.told
         half = np.ptp(curve.interval) / 2
