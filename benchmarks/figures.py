@@ -35,7 +35,8 @@ STYLES = {
     "mlp": ("#000000", "X"),
     "cnn": ("#882255", "<"),
     "maxpool": ("#999999", ">"),
-    "knn": ("#999933", "*"),
+    "transformer-relu": ("#EE3377", "d"),
+    "transformer-frozen": ("#117733", "h"),
 }
 
 Rows = list[dict[str, str]]
@@ -118,22 +119,19 @@ def smoothness() -> Figure:
 
 
 def dimension() -> Figure:
-    heights, (figure, (left, right)) = read("dimension"), panels(1, 2, sharey=True)
-    trained = by("coordinates", by("estimator", heights)["transformer-trained"])
-    shades = pyplot.get_cmap("Blues")(np.linspace(0.4, 1, len(trained)))
-    for shade, (coordinates, rows) in zip(shades, trained.items(), strict=True):
-        label = f"{coordinates} coordinates"
-        left.plot(column("n", rows), column("height", rows), "o-", ms=4, color=shade, label=label)
-    left.set(title="transformer-trained", xlabel="sequences n", ylabel="risk ÷ floor")
-    largest = by("n", heights)["65536"]
-    for estimator, rows in by("estimator", largest).items():
-        right.plot(column("coordinates", rows), column("height", rows), **style(estimator))
-    right.set(title="at n = 65,536", xlabel="coordinates")
-    for ax in (left, right):
-        log_axes(ax, [1, 10, 100, 1000])
-    right.set_xticks(list(map(int, trained)), list(trained))
-    left.legend(fontsize=8)
-    right.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    heights, (figure, axes) = read("dimension"), panels(1, 2, sharey=True)
+    series = {
+        "coordinates": by("outputs", heights)["1"],
+        "outputs": by("coordinates", heights)["25"],
+    }
+    for ax, (varied, own) in zip(axes, series.items(), strict=True):
+        for estimator, rows in by("estimator", own).items():
+            ax.plot(column(varied, rows), column("height", rows), **style(estimator))
+        log_axes(ax, [1, 2, 5, 10, 20, 50])
+        ax.set_xticks(list(map(int, by(varied, own))), list(by(varied, own)))
+        ax.set(xlabel=varied)
+    axes[0].set(ylabel="risk ÷ floor at n = 16,384")
+    axes[0].legend()
     return figure
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from collections import defaultdict
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,8 +13,10 @@ from grokadd.comparisons.settings import StudySettings
 from grokadd.paper.design import design_for
 from grokadd.paper.report import CLAIMS, write_report
 from grokadd.paper.running import StudyFolder
+from grokadd.runs.recipes import PAPER
 from grokadd.runs.training import Options
 from smoothrate._runkit.jobs import Resources
+from smoothrate._runkit.presentation import COLOURS, new_figure
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, FIGURES = ROOT / "benchmarks/results/paper", ROOT / "docs/figures"
@@ -26,6 +29,7 @@ SHOWN = {
         "curriculum-helix",
         "cells",
     ),
+    "exact": (),
     "planted": ("planted",),
     "scale": ("scale",),
 }
@@ -39,6 +43,27 @@ def open_study(folder: Path) -> StudyFolder:
     study = StudyFolder(design, Resources(device="cpu"), Options())
     study.checked_config()
     return study
+
+
+def draw_shortening() -> None:
+    """Runs of the paper's recipe beside shortened ones, which share its learning rate × steps."""
+    pilots: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+    for row in csv.DictReader((RESULTS / "shortening.csv").read_text("utf-8").splitlines()):
+        point = int(row["step"]) * float(row["lr"]), 100 * float(row["test"])
+        pilots[row["cell"], f"{int(row['steps']):,} steps of {row['batch']}"].append(point)
+    exact, figure = open_study(RESULTS / "exact").outcomes, new_figure(8, 3.4)
+    colours = dict(zip(dict.fromkeys(label for _, label in pilots), COLOURS, strict=False))
+    for axes, cell in zip(figure.subplots(1, 2, sharey=True), ("1d+3d", "2d+2d"), strict=True):
+        for curves in (run.curves for key, run in exact.items() if key.arm == cell):
+            progress = [step * PAPER["lr"] for step in curves["step"]]
+            axes.plot(progress, [100 * each for each in curves["test"]], "k", label="paper")
+        for (own, label), points in pilots.items():
+            if own == cell:
+                axes.plot(*zip(*points, strict=True), color=colours[label], label=label)
+        axes.set(title=cell, xlabel="learning rate × step")
+    figure.axes[0].set_ylabel("test accuracy, %")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(FIGURES / "shortening.png", dpi=130)
 
 
 def publish() -> None:
@@ -59,3 +84,4 @@ def publish() -> None:
         rows += [row for row in claims if int(row[header.index("seeds")])]
     with (RESULTS / CLAIMS).open("w", encoding="utf-8", newline="") as table:
         csv.writer(table, lineterminator="\n").writerows([header, *rows])
+    draw_shortening()

@@ -280,23 +280,6 @@ def _listed(estimators: object) -> tuple[list[str] | None, Mapping[str, Any] | N
     return None if estimators is None else list(estimators), factories
 
 
-def _resources(
-    device: str,
-    workers: int | None,
-    threads: int | None,
-    scheduler: str | None,
-    timeout: float | None,
-) -> Resources:
-    return Resources(
-        device=device,
-        workers=workers,
-        threads=threads,
-        scheduler=scheduler,
-        timeout=timeout,
-        in_process=workers == 1 and scheduler is None and timeout is None,
-    )
-
-
 @contextmanager
 def _folder(out: str | PathLike[str] | None) -> Iterator[Path]:
     """`out`, or else a folder that is deleted afterwards."""
@@ -345,7 +328,7 @@ def measure_rate(
         is_own = isinstance(space, Problem)
         estimators = ["transformer-trained"] if is_own else ["transformer", "ridge"]
     names, factories = _listed(estimators)
-    resources = _resources(device, workers, threads, scheduler, fit_timeout)
+    resources = Resources.for_a_call(device, workers, threads, scheduler, fit_timeout)
     values = settings | {"estimators": names}
     with _folder(out) as folder:
         sweep = Sweep(folder, values, resources, space, factories, refit)
@@ -413,7 +396,7 @@ def run_suite(
     check_flag("quick", quick)
     preset, (names, factories) = "suite-quick" if quick else "suite", _listed(estimators)
     chosen = _chosen("the problem", list(PROBLEMS) if problems is None else problems, [*PROBLEMS])
-    resources = _resources(device, workers, threads, scheduler, fit_timeout)
+    resources = Resources.for_a_call(device, workers, threads, scheduler, fit_timeout)
     parts, flags = PRESETS[preset].parts, {"estimators": names, "seed": seed}
     with _folder(out) as folder:
         sweeps = {

@@ -333,10 +333,7 @@ def compare(
     check_integer("seeds", seeds, 1, MAX_SEEDS)
     check_seed("seed", seed)
     check_flag("tune", tune)
-    folder, in_process = as_path("out", out), workers == 1 and scheduler is None
-    resources = Resources(
-        device=device, workers=workers, scheduler=scheduler, in_process=in_process
-    )
+    folder, resources = as_path("out", out), Resources.for_a_call(device, workers, None, scheduler)
     recipes = RECIPES | (stored_config(folder, KIND) or {}).get("recipes", {})
     config = {"kind": KIND, "arms": list(arms), "seed": seed, "seeds": seeds, "tune": tune}
     config["recipes"] = recipes  # so that a run added later matches the earlier ones

@@ -93,6 +93,12 @@ class Design:
             share = batches / math.ceil(whole.training_size / PAPER["batch"])
             if share < 1:
                 values.setdefault("batch", min(base["batch"], math.ceil(size / batches)))
+            if _is_as_published(settings):
+                # A small cell has no steps to spare: a higher rate does not make up for fewer.
+                steps, alike = min(whole.steps, base["epochs"] * batches), share * whole.steps
+                if steps != round(alike):
+                    rate = resolve(values, base).optimizer.lr * alike / steps
+                    values["lr"], share = float(f"{rate:.3g}"), steps / whole.steps
         values["steps"] = max(1, round(share * whole.steps))
         shortest = max(1, round(share * min(settings.budgets, default=whole.steps)))
         every = math.ceil(shortest / base["study_evaluations"])
@@ -101,6 +107,10 @@ class Design:
     def to_config(self) -> dict[str, Any]:
         head = {"kind": KIND, "studies": self.held}
         return head | asdict(self.settings) | {"recipes": self.recipes}
+
+
+def _is_as_published(settings: StudySettings) -> bool:
+    return settings.recipe.startswith("paper") and not (settings.budgets or settings.steps)
 
 
 def _rates(settings: StudySettings) -> dict[str, float]:
@@ -174,8 +184,7 @@ def _checked(settings: StudySettings) -> StudySettings:
         check_integer("a budget", budget, 1, MAX_STEPS)
     if settings.budgets and settings.steps is not None:
         raise InputError("budgets takes the place of steps; drop one")
-    as_published = settings.recipe.startswith("paper") and not (settings.budgets or settings.steps)
-    equal = settings.equal or ("epochs" if as_published else "steps")
+    equal = settings.equal or ("epochs" if _is_as_published(settings) else "steps")
     check_choice("equal", equal, ("steps", "epochs"))
     budgets, rates = sorted(set(settings.budgets)), sorted(settings.rates)
     return replace(settings, budgets=tuple(budgets), rates=tuple(rates), equal=equal)

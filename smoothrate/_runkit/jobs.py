@@ -50,6 +50,25 @@ class Resources:
                 f"workers × threads is {asked}, and there are {core_count()} cores; ask for fewer"
             )
 
+    @classmethod
+    def for_a_call(
+        cls,
+        device: str,
+        workers: int | None,
+        threads: int | None,
+        scheduler: str | None,
+        timeout: float | None = None,
+    ) -> "Resources":
+        """From Python, one worker is the caller's own process, unless it may have to be stopped."""
+        return cls(
+            device=device,
+            workers=workers,
+            threads=threads,
+            scheduler=scheduler,
+            timeout=timeout,
+            in_process=workers == 1 and scheduler is None and timeout is None,
+        )
+
     def check_scheduler(self) -> None:
         """Refuse a cluster that cannot be used, while nothing is written yet."""
         if self.scheduler is not None:

@@ -33,15 +33,19 @@ def test_the_published_verdicts_follow_from_the_records():
         assert [found[end] for found in verdicts] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/grokadd/results.md"])
-def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page):
+@pytest.mark.parametrize(
+    ("page", "recipes"), [("README.md", ["paper", "study"]), ("docs/grokadd/results.md", ["study"])]
+)
+def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page, recipes):
     lines = re.findall(r"^\| (\d+) \|(.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
     shown = {number: re.findall(r"\*\*(.*?)\*\*", line) for number, line in lines}
-    rows = [
-        r for r in published() if r["number"] and (r["recipe"], r["budget"]) == ("study", "6400")
-    ]
-    assert len(rows) == 13
-    assert shown == {row["number"]: [row["verdict"]] for row in rows}
+    expected = {str(number): [] for number in range(1, 14)}
+    for recipe in recipes:
+        for row in published():
+            at_the_end = recipe != "study" or row["budget"] == "6400"
+            if row["number"] and row["recipe"] == recipe and at_the_end:
+                expected[row["number"]].append(row["verdict"])
+    assert shown == expected and all(expected.values())
 
 
 @pytest.mark.parametrize(

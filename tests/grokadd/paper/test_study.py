@@ -42,8 +42,8 @@ def test_arms_get_equal_steps(flags, tmp_path):
 
 @pytest.mark.parametrize(
     ("arm", "batch", "steps", "shortened"),
-    [("64x4", 2048, 391_000, 20_000), ("3d+2d", 2025, 32_000, 1637), ("2d+2d", 1620, 4000, 205),
-     ("1d+1d", 80, 1000, 51)],
+    [("64x4", 2048, 391_000, 20_000), ("3d+2d", 2025, 32_000, 20_000), ("2d+2d", 1620, 4000, 4000),
+     ("1d+1d", 80, 1000, 1000)],
 )  # fmt: skip
 def test_the_papers_recipes_give_every_arm_its_1000_epochs(arm, batch, steps, shortened, tmp_path):
     exact, short = (
@@ -52,6 +52,8 @@ def test_the_papers_recipes_give_every_arm_its_1000_epochs(arm, batch, steps, sh
     )
     assert (exact.training.batch, exact.steps, short.steps) == (batch, steps, shortened)
     assert exact.steps / exact.epoch_steps == pytest.approx(1000, abs=1)
+    assert exact.optimizer.lr == 1e-4
+    assert short.optimizer.lr * shortened == pytest.approx(1e-4 * steps, rel=0.03)
 
 
 def test_small_arms_have_the_size_of_2d_2d():
