@@ -68,6 +68,15 @@ def test_submitted_fits_on_a_space_with_interactions_open_and_resume(tmp_path):
     assert not (folder / "superseded").exists()
 
 
+@pytest.mark.slow
+def test_fits_of_the_general_trainer_open_and_resume(tmp_path):
+    folder = shutil.copytree(FIXTURES / "general-trainer", tmp_path / "stored")
+    assert exponents(sr.load_result(folder).to_json()) == pytest.approx(
+        exponents(strict_json(folder / "result.json"))
+    )
+    resume(folder)
+
+
 def test_an_approximation_opens_and_resumes(stored):
     written = strict_json(stored / "approximation/result.json")["networks"]
     for kind, curve in sr.load_result(stored / "approximation").items():

@@ -96,12 +96,12 @@ def test_a_run_scores_and_answers_each_length_up_to_test_digits(tmp_path, no_fig
         run.answer(["1000000+1"])
 
 
-def test_a_stored_run_with_coupled_positions_answers_as_it_did():
-    run = ga.load_run(FIXTURES / "coupled")
-    rows = list(csv.DictReader((FIXTURES / "coupled/wrong.csv").read_text().splitlines()))
-    assert list(map(str, run.answer([f"{r['a']}+{r['b']}" for r in rows]))) == [
-        r["reply"] for r in rows
-    ]
+@pytest.mark.parametrize("name", ["coupled", "local"])
+def test_a_stored_run_with_coupled_positions_answers_as_it_did(name):
+    run = ga.load_run(FIXTURES / name)
+    rows = list(csv.DictReader((FIXTURES / name / "wrong.csv").read_text().splitlines()))
+    replies = [int(row["reply"]) if row["reply"] else None for row in rows]
+    assert rows and run.answer([f"{row['a']}+{row['b']}" for row in rows]) == replies
     assert list(run.history[-1]["beyond"]) == ["2d", "3d", "3d, all carry"]
 
 

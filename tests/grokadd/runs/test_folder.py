@@ -112,6 +112,13 @@ def test_a_stored_checkpoint_with_a_page_of_evaluations_resumes(tmp_path):
     assert run.history[:-1] == stored and len(run.snapshots) == 12
 
 
+def test_a_stored_checkpoint_keeps_the_epochs_that_its_early_stop_has_seen(tmp_path):
+    folder = shutil.copytree(FIXTURES / "between-evaluations", tmp_path / "stored")
+    run = ga.train(folder, config=folder / "config.json", **HERE)
+    # It learns nothing, so it stops after 100 epochs of two steps, of which 35 were stored.
+    assert [row["step"] for row in run.history] == [70, 140, 200]
+
+
 def test_an_optimizer_without_a_learning_rate_takes_its_own(tmp_path, caplog):
     assert ga.train(tmp_path / "a", optimizer="adamw", **SMALL, **HERE).settings.lr == 0.001
     assert "adamw trains at a learning rate of 0.001" in caplog.text
