@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple
@@ -45,6 +46,8 @@ class Stage(NamedTuple):
 def stages(device: str, scratch: str) -> list[Stage]:
     tests = ["-m", "pytest", "-q", "--tb=line", "-m", "gpu", "--continue-on-collection-errors"]
     tests += ["--no-stand-in"] if device == "cuda" else []
+    if device == "cuda" and find_spec("xdist"):  # most of their time goes into compiling kernels
+        tests += ["-n", "auto", "--maxprocesses", "8"]
     benchmark = ["-m", "benchmarks", "--device", device, "--rounds", "1", "--only"]
     return [
         Stage("The machine", 30, ["-c", _MACHINE, device]),

@@ -120,7 +120,7 @@ class ModelConfig(ModelSettings):
 
     @property
     def is_stackable(self) -> bool:
-        """`stacked.py` has the layers with norms, and their usual positions."""
+        """`stacked/` has the layers with norms, and their usual positions."""
         return not self.bare and self.has_usual_positions
 
     @property
