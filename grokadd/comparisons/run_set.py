@@ -57,10 +57,10 @@ def _branch(source: Path, step: int, folder: Path, plan: RunPlan, row: Evaluatio
 
 
 def train_branches(runs: Runs, device: str, options: Options) -> None:
-    """Train runs that differ only in their steps, shortest first, and take common steps once.
+    """Train runs that differ only in their steps or their second phase, shortest first.
 
-    Batches follow from the seed and the step, so such runs agree until the shorter one's schedule
-    first depends on its length. Its checkpoint there starts the next, which ends as it would have.
+    Batches follow from the seed and the step, so two such runs agree up to the `shared_steps` of
+    the first. Its checkpoint there starts the next, which ends as it would have alone.
     """
     for (folder, plan), longer in zip_longest(runs.items(), list(runs.items())[1:]):
         on_eval = longer and partial(_branch, folder, shared_steps(plan), *longer)
@@ -71,8 +71,8 @@ def _branches_of(runs: Runs) -> list[Runs]:
     groups: dict[object, Runs] = defaultdict(dict)
     for folder, plan in sorted(runs.items(), key=lambda run: run[1].steps):
         # A user's parts may look at the number of steps, so such a run shares none.
-        key = folder if plan.code else tuple((plan.values | {"steps": None}).values())
-        groups[key][folder] = plan
+        start = plan.values | {"steps": None, "curriculum": plan.training.curriculum != "none"}
+        groups[folder if plan.code else tuple(start.values())][folder] = plan
     places = {folder: place for place, folder in enumerate(runs)}
     return sorted(groups.values(), key=lambda group: places[next(iter(group))])
 

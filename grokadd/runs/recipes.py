@@ -55,8 +55,15 @@ PAPER: Recipe = WITHOUT_CELLS | {
     "decay_share": 0.0,
 }
 
-# It keeps the paper's learning rate × steps, and is too short for the early stop to act.
-PAPER_SHORT = PAPER | {"batch": 256, "lr": 0.002, "steps": 20_000, "early_stop": False}
+# It keeps the paper's learning rate × steps, and is too short for the early stop to act. Its
+# updates are far noisier than the paper's, so it cools down before its accuracy is read.
+PAPER_SHORT = PAPER | {
+    "batch": 256,
+    "lr": 0.002,
+    "steps": 20_000,
+    "decay_share": 0.1,
+    "early_stop": False,
+}
 
 # Tuned on validation accuracy, with seeds from 100 up, on all cells at once at (64, 4).
 STUDY = PAPER_SHORT | {

@@ -223,14 +223,26 @@ def test_a_piece_may_be_one_budget(tmp_path, no_figures, jobs_in_process, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("curriculum", "shared"), [("none", 14), ("free", 10)])
+@pytest.mark.parametrize(
+    ("first", "second", "steps", "shared"),
+    [
+        ("none", "none", 24, 14),
+        ("free", "free", 24, 10),
+        ("frozen", "free", 20, 10),
+        ("free", "frozen", 20, 10),
+        ("free", "none", 20, 0),
+    ],
+)
 def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
-    curriculum, shared, tmp_path, quick_ending, monkeypatch, caplog
+    first, second, steps, shared, tmp_path, quick_ending, monkeypatch, caplog
 ):
-    values = TINY | {"curriculum": curriculum, "eval_every": 2, "cells": ["1d+2d", "1d+3d"]}
+    values = TINY | {"eval_every": 2, "cells": ["1d+2d", "1d+3d"]}
     base = recipes.STUDY | {"decay_share": 0.25, "warmup": 4}
-    runs = {tmp_path / str(n): resolve(values | {"steps": n}, base) for n in (20, 24)}
-    run_set.train_branches({tmp_path / "alone": runs[tmp_path / "24"]}, "cpu", Options())
+    runs = {
+        tmp_path / "first": resolve(values | {"curriculum": first, "steps": 20}, base),
+        tmp_path / "second": resolve(values | {"curriculum": second, "steps": steps}, base),
+    }
+    run_set.train_branches({tmp_path / "alone": runs[tmp_path / "second"]}, "cpu", Options())
     taken, next_steps = [], Trainer.next_steps
 
     def counted(trainer, *limit):
@@ -238,10 +250,11 @@ def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
         return steps
 
     monkeypatch.setattr(Trainer, "next_steps", counted)
-    run_set.train_branches(runs, "cpu", Options())
-    assert len(taken) == 20 + 24 - shared
+    for branches in run_set._branches_of(runs):
+        run_set.train_branches(branches, "cpu", Options())
+    assert len(taken) == 20 + steps - shared
     assert "resuming" not in caplog.text  # nothing was interrupted
-    branch, alone = (ga.load_run(tmp_path / name) for name in ("24", "alone"))
+    branch, alone = (ga.load_run(tmp_path / name) for name in ("second", "alone"))
     assert branch.history == alone.history
     torch.testing.assert_close(branch.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
 
