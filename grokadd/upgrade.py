@@ -69,6 +69,12 @@ def stamp(stored: Any) -> Any:
     return {name: value for name, value in stored.items() if name not in _RENAMED_RATES}
 
 
+def epoch_losses(progress: Any, every: int) -> list[tuple[int, float]]:
+    """For an early stop that looks `every` so many steps. It used to read them from the history."""
+    rows = (row for row in progress.history if every and row["step"] % every == 0)
+    return progress.epoch_losses or [(row["step"], row["validation"]["loss"]) for row in rows]
+
+
 def result_stamp(result: dict[str, Any]) -> Any:
     """A result without a stamp still names its recipe and, if it finished, its steps."""
     known = ("recipe", "steps") if result["status"] == "finished" else ("recipe",)

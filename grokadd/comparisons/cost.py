@@ -71,9 +71,10 @@ def _scoring_seconds(trainer: Trainer, evaluations: int) -> float:
         sample = _sample(problems)
         return _seconds(partial(mark, engine, plan.task, sample)) * len(problems) / len(sample)
 
-    probes = stacked(trainer.probes["test"])
+    by_split = trainer.evaluator.probes
+    probes = stacked(by_split["test"])
     every = len(probes) // _TIMED_PROBLEMS + 1
-    probed = sum(len(rows) for split in trainer.probes.values() for rows in split.values())
+    probed = sum(len(rows) for split in by_split.values() for rows in split.values())
     mark(engine, plan.task, probes[::every])  # grows the scratch memory
     evaluation = marking(probes[::every]) * probed / len(probes[::every])
     if plan.check_every:

@@ -59,15 +59,22 @@ def cross_entropy(logits: NDArray[np.floating], targets: NDArray[np.integer]) ->
     return float(logsumexp(margins, axis=1).mean())
 
 
+def sampled_pairs(task: Modular) -> Problems:
+    """Those whose logits the measures read, beside the trained ones. None without a cycle."""
+    if (cycle := task.cycle) is None:
+        return np.empty((0, 2), np.int64)
+    firsts = np.sort(np.random.default_rng(0).permutation(cycle)[: MAX_PAIRS // len(cycle)])
+    return np.column_stack([firsts.repeat(len(cycle)), np.tile(cycle, len(firsts))])
+
+
 def _logits_by_answer(logits: Logits, task: Modular, cycle: NDArray[np.int64]) -> Floats:
     """(cycle, p): the mean logits of the pairs with each answer.
 
     A wave in a + b is constant on those pairs, so its part of the logits is its part of this mean.
     """
-    firsts = np.sort(np.random.default_rng(0).permutation(cycle)[: MAX_PAIRS // len(cycle)])
-    pairs = np.column_stack([firsts.repeat(len(cycle)), np.tile(cycle, len(firsts))])
-    by_answer = np.argsort(task.answers(pairs), kind="stable")
-    grid = logits(pairs)[by_answer, : task.modulus].reshape(len(cycle), len(firsts), -1)
+    pairs = sampled_pairs(task)
+    by_answer = pairs[np.argsort(task.answers(pairs), kind="stable")]
+    grid = logits(by_answer)[:, : task.modulus].reshape(len(cycle), -1, task.modulus)
     return grid.mean(axis=1, dtype=float)[cycle - cycle.min()]
 
 

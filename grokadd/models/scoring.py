@@ -5,7 +5,7 @@ exactly when every true token is the likeliest one given the true tokens before 
 decides it, and only the wrong answers need decoding.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict, cast
 
@@ -87,44 +87,37 @@ def mark_sequences(engine: Engine, sequences: Sequences) -> Marks:
 
 def mark(engine: Engine, task: Task, problems: Problems) -> Marks:
     """Whether each problem is answered correctly."""
-    order = sorting_order(problems)
-    correct = np.empty(len(problems), bool)
-    correct[order] = mark_sequences(engine, task.encode(problems[order]))
-    return correct
-
-
-def mean_loss(engine: Engine, sequences: Sequences) -> float:
-    """Cross-entropy for each scored token, without dropout."""
-    sums = []
-    for piece in _pieces(len(sequences)):
-        logits = _logits(engine, sequences[piece])
-        targets = torch.from_numpy(sequences[piece].targets()).to(logits.device).long()
-        sums.append(functional.cross_entropy(logits, targets, reduction="none").double().sum())
-    return torch.stack(sums).sum().item() / int((sequences.stop - sequences.first).sum())
+    return Exam(engine, task.encode(problems)).marks()
 
 
 class Exam:
-    """Sequences that a model is scored on again and again, as it trains."""
+    """Sequences to score a model on, perhaps again and again as it trains."""
 
     def __init__(self, engine: Engine, sequences: Sequences) -> None:
-        self._engine, self._sequences = engine, sequences
+        order = sorting_order(sequences.tokens)  # a CPU takes a prefix of neighbours only once
+        self._engine, self._sorted, self._places = engine, sequences[order], np.argsort(order)
 
     def marks(self) -> Marks:
-        return mark_sequences(self._engine, self._sequences)
+        return mark_sequences(self._engine, self._sorted)[self._places]
 
     def mean_loss(self) -> float:
-        return mean_loss(self._engine, self._sequences)
+        """Cross-entropy for each scored token, without dropout."""
+        sequences, sums = self._sorted, []
+        for piece in _pieces(len(sequences)):
+            logits = _logits(self._engine, sequences[piece])
+            targets = torch.from_numpy(sequences[piece].targets()).to(logits.device).long()
+            sums.append(functional.cross_entropy(logits, targets, reduction="none").double().sum())
+        return torch.stack(sums).sum().item() / int(sequences.scored_mask().sum())
 
 
 class CardExam:
     """An `Exam` that stays on the GPU, and is taken by its kernels."""
 
     def __init__(self, model: Model, fused: "FusedStack", sequences: Sequences) -> None:
-        inputs, scored = sequences.tokens[:, :-1], sequences.scored_mask()
-        pairs = np.stack([inputs, np.where(scored, sequences.tokens[:, 1:], UNSCORED)])
-        self._pieces = torch.from_numpy(pairs).int().to(model.device).split(_CARD_PIECE, dim=1)
+        (pairs,) = TorchEngine(model).batches([sequences])
+        self._pieces = pairs.int().split(_CARD_PIECE, dim=1)
         self._parameters = [model.get_parameter(name) for name in FlatLayout(model).shapes]
-        self._fused, self._scored = fused, int(scored.sum())
+        self._fused, self._scored = fused, int(sequences.scored_mask().sum())
 
     def _logits_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
         weights = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
@@ -146,11 +139,14 @@ class CardExam:
         return torch.cat(losses).sum(dtype=torch.float64).item() / self._scored
 
 
-def exam(engine: Engine, sequences: Sequences) -> Exam | CardExam:
-    """The quickest that takes this model. A CPU is quickest on sorted problems."""
-    model, shape = engine.model, (1, 1, sequences.tokens.shape[1] - 1)
-    fused = fused_pass(model, shape, training=False) if can_stack(model) else None
-    return CardExam(model, fused, sequences) if fused else Exam(engine, sequences)
+def exams(engine: Engine, named: Mapping[str, Sequences]) -> dict[str, Exam | CardExam]:
+    """The quickest that take this model. On a GPU they share one pass, which is tried once."""
+    model, longest = engine.model, max(each.tokens.shape[1] for each in named.values())
+    fused = fused_pass(model, (1, 1, longest - 1), training=False) if can_stack(model) else None
+    return {
+        name: CardExam(model, fused, each) if fused else Exam(engine, each)
+        for name, each in named.items()
+    }
 
 
 def _greedy_replies(engine: Engine, task: Task, problems: Problems) -> Tokens:

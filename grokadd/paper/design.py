@@ -87,18 +87,8 @@ class Design:
         whole = resolve({"recipe": values["recipe"], "steps": values["steps"]}, base)
         share = 1.0
         if settings.equal == "epochs" and "recipe" not in arm:
-            # An epoch is so many of the paper's batches, each no larger than it need be.
-            size = resolve(values, base).training_size
-            batches = math.ceil(size / PAPER["batch"])
-            share = batches / math.ceil(whole.training_size / PAPER["batch"])
-            if share < 1:
-                values.setdefault("batch", min(base["batch"], math.ceil(size / batches)))
-            if _is_as_published(settings):
-                # A small cell has no steps to spare: a higher rate does not make up for fewer.
-                steps, alike = min(whole.steps, base["epochs"] * batches), share * whole.steps
-                if steps != round(alike):
-                    rate = resolve(values, base).optimizer.lr * alike / steps
-                    values["lr"], share = float(f"{rate:.3g}"), steps / whole.steps
+            share, changes = _at_equal_epochs(resolve(values, base), whole, settings)
+            values = values | changes | arm
         values["steps"] = max(1, round(share * whole.steps))
         shortest = max(1, round(share * min(settings.budgets, default=whole.steps)))
         every = math.ceil(shortest / base["study_evaluations"])
@@ -111,6 +101,27 @@ class Design:
 
 def _is_as_published(settings: StudySettings) -> bool:
     return settings.recipe.startswith("paper") and not (settings.budgets or settings.steps)
+
+
+def _at_equal_epochs(
+    arm: RunPlan, whole: RunPlan, settings: StudySettings
+) -> tuple[float, dict[str, Any]]:
+    """An arm's share of the steps that all cells get, and its batch and learning rate.
+
+    An epoch is so many of the paper's batches, each no larger than it need be. A shortened recipe
+    leaves a small arm the paper's steps, since a higher rate does not make up for fewer. Its rate
+    falls to match, so that learning rate × steps is still in proportion to the epoch.
+    """
+    own, all_cells = (math.ceil(each.training_size / PAPER["batch"]) for each in (arm, whole))
+    share = alike = own / all_cells
+    if _is_as_published(settings):
+        share = min(1.0, arm.recipe["epochs"] * own / whole.steps)
+    changes: dict[str, Any] = {}
+    if own < all_cells:
+        changes["batch"] = min(arm.training.batch, math.ceil(arm.training_size / own))
+    if not math.isclose(share, alike):
+        changes["lr"] = float(f"{arm.optimizer.lr * alike / share:.3g}")
+    return share, changes
 
 
 def _rates(settings: StudySettings) -> dict[str, float]:

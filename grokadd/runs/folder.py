@@ -273,7 +273,9 @@ def read_result(folder: Path, plan: RunPlan) -> RunResult:
 def read_checkpoint(folder: Path, plan: RunPlan) -> Checkpoint | None:
     """The newest whole checkpoint. Refuses one that other settings than the plan's produced."""
     if checkpoint := latest_checkpoint(folder):
-        check_stamp(folder, upgrade.stamp(checkpoint.progress.produced_by), plan.stamp())
+        progress = checkpoint.progress
+        check_stamp(folder, upgrade.stamp(progress.produced_by), plan.stamp())
+        progress.epoch_losses = upgrade.epoch_losses(progress, plan.check_every)
     return checkpoint
 
 

@@ -96,7 +96,7 @@ class RunPlan:
     @property
     def check_every(self) -> int:
         """Steps between two looks of the early stop, which are an epoch apart; 0 without it."""
-        return max(1, round(self.epoch_steps)) if self.training.early_stop else 0
+        return _epoch(self.training_size, self.training.batch) if self.training.early_stop else 0
 
     @property
     def trains_on_all_at_once(self) -> bool:
@@ -212,6 +212,10 @@ def _training_size(data: TaskSettings, task: Task) -> int:
     return sum(kept_size(size, data.train_fraction) for size in sizes)
 
 
+def _epoch(size: int, batch: int) -> int:
+    return max(1, round(size / batch))
+
+
 def _with_recipe(request: Request, recipe: Recipe, user: UserCode) -> dict[str, Any]:
     """The request, over the defaults that follow from it, over the recipe."""
     check_names(recipe, {*FLAGS, *PAPER, "padded"})
@@ -258,7 +262,7 @@ def _lengths(values: dict[str, Any], size: int, task: Task) -> dict[str, int]:
     check_integer("batch", batch, 1, MAX_FULL_BATCH)
     for name in ("epochs", "longest_interval"):
         check_integer(name, values[name], 0, MAX_STEPS)
-    epoch = max(1, round(size / batch))
+    epoch = _epoch(size, batch)
     steps = values["epochs"] * epoch if values["steps"] is None else values["steps"]
     check_integer("steps", steps, 1, MAX_STEPS)
     every = epoch if values["early_stop"] else -(-steps // _EVALUATIONS)

@@ -15,10 +15,10 @@ from grokadd.grokking.report import (
     progress_figure,
 )
 from grokadd.models.scoring import Scores
+from grokadd.runs.evaluation import PROBES
 from grokadd.runs.folder import WRONG, RunResult
 from grokadd.runs.plan import RunPlan, resolve
 from grokadd.runs.run import Run, learning_curves
-from grokadd.runs.trainer import PROBES
 from grokadd.runs.user_code import OPENED_WITH, STEP_PARTS
 from grokadd.tasks.addition import ThreeDigits
 from grokadd.tasks.lineage import held_by

@@ -1,33 +1,28 @@
-"""A run's updates and evaluations, alone or in step with others. It does no I/O."""
+"""A run's updates, and when it evaluates and ends, alone or in step with others. It does no I/O."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from grokadd.geometry.fit import helix_r2
-from grokadd.grokking.progress import FourierMeasures, cross_entropy, fourier_measures
 from grokadd.models.engines import Engine, TorchEngine, precision_of
 from grokadd.models.model import Model
-from grokadd.models.scoring import exam, mark
 from grokadd.models.stacked.choice import can_stack
 from grokadd.models.transformer import Transformer
 from grokadd.models.user_model import check_answers
-from grokadd.runs.folder import Checkpoint, Evaluation, Progress, SplitScores, Tensors
+from grokadd.runs.evaluation import Evaluator
+from grokadd.runs.folder import Checkpoint, Evaluation, Progress, Tensors
 from grokadd.runs.plan import RunPlan
 from grokadd.runs.start import new_model
-from grokadd.tasks.lineage import unseen
-from grokadd.tasks.modular import Modular
 from grokadd.tasks.settings import SPLITS
-from grokadd.tasks.splits import Grouped, noisy_answers, only, stacked, trial_sequences
-from grokadd.tasks.task import Answers, Count, Marks, Problems, Sequences, count, sorting_order
+from grokadd.tasks.splits import noisy_answers, stacked, trial_sequences
+from grokadd.tasks.task import Answers, Marks, Problems, Sequences
 from grokadd.training.optimizer import Optimizer
 from grokadd.training.own_parts import OwnOptimizer, measure, schedule_factor
 from grokadd.training.ranks import Ranks
@@ -46,8 +41,6 @@ from smoothrate._runkit.seeds import derive_seed, seeded
 BLOCK = 10  # steps between two looks at the loss and at signals
 # A look makes a GPU wait for the host, so a stack takes more steps, up to so many products.
 LONGEST_BLOCK, _BLOCK_PRODUCTS = 100, 2**39
-PROBES = 200  # problems of each cell and split, at an evaluation
-_LONG_PROBES = 50  # and of each length beyond training
 STOP_EPOCHS, STOP_GAIN = 50, 1e-5
 _NOISE_POOL = 10_000  # training problems whose answers serve as noisy labels
 
@@ -82,12 +75,7 @@ class Trainer:
         self.progress = Progress(produced_by=plan.stamp())
         self.embeddings: Tensors = {}
         self.splits = {split: plan.problems(split) for split in SPLITS}
-        self.probes = {
-            split: {
-                cell: problems[: self.task.probes or PROBES] for cell, problems in cells.items()
-            }
-            for split, cells in self.splits.items()
-        }
+        self.evaluator = Evaluator(plan, engine, self.splits, self.labelled)
         self._phase = self._origin = 0
         self._full_batch: Sequences | None = None
         self.stepper: Stepper | None = None
@@ -248,12 +236,6 @@ class Trainer:
         if not math.isfinite(loss):
             self.progress.ending = "diverged"
 
-    @cached_property
-    def _validation_loss(self) -> Callable[[], float]:
-        problems = stacked(only(self.splits["validation"], self.plan.data.cells))
-        spelled = self.task.encode(problems[sorting_order(problems)])
-        return exam(self.engine, spelled.scoring(self.training.answer_only)).mean_loss
-
     @property
     def epoch_ended(self) -> bool:
         """Whether the early stop needs the validation loss now."""
@@ -262,7 +244,7 @@ class Trainer:
 
     def note_epoch(self) -> Progress:
         """Take that loss alone, which costs far less than an evaluation."""
-        progress, loss = self.progress, self._validation_loss()
+        progress, loss = self.progress, self.evaluator.validation_loss()
         if math.isfinite(loss):
             progress.epoch_losses.append((progress.step, loss))
             del progress.epoch_losses[: -2 * STOP_EPOCHS]
@@ -272,76 +254,15 @@ class Trainer:
 
     @property
     def _has_stalled(self) -> bool:
-        if not self.epoch_ended:
-            return False
-        rows = self.progress.history[-2 * STOP_EPOCHS :]
-        known = {row["step"]: row["validation"]["loss"] for row in rows}
-        known |= dict(self.progress.epoch_losses)
-        ends = range(self.progress.step, self.training.phase_change, -self.plan.check_every)
-        losses = [known[step] for step in ends[: 2 * STOP_EPOCHS] if step in known]
-        return has_stalled(losses[::-1], STOP_EPOCHS)
+        noted, since = self.progress.epoch_losses, self.training.phase_change
+        losses = [loss for step, loss in noted if step > since]
+        return self.epoch_ended and has_stalled(losses, STOP_EPOCHS)
 
     @property
     def evaluation_due(self) -> bool:
         step, training = self.progress.step, self.training
         due = step % training.eval_every == 0 or step in (training.phase_change, self.plan.steps)
         return self.progress.ending is None and (due or self._has_stalled)
-
-    @cached_property
-    def _unmirrored_probes(self) -> Marks:
-        return self.plan.unmirrored(stacked(self.probes["test"]))
-
-    def _marker(self, split: str) -> Callable[[], Marks]:
-        """Training is scored on its own labels, so that memorising the noisy ones shows."""
-        order = sorting_order(problems := stacked(self.probes[split]))
-        spell = self.labelled if split == "train" else self.task.encode
-        probes, places = exam(self.engine, spell(problems[order])), np.argsort(order)
-        return lambda: probes.marks()[places]
-
-    @cached_property
-    def _markers(self) -> dict[str, Callable[[], Marks]]:
-        return {split: self._marker(split) for split in SPLITS}
-
-    def _scores(self, split: str, correct: Marks, counted: Marks | None = None) -> SplitScores:
-        """Of the split's probes, or the `counted` ones. Each stands for its share of its cell."""
-        cells, sizes, start = {}, [], 0
-        for cell, probes in self.probes[split].items():
-            part = slice(start, start := start + len(probes))
-            if len(marks := correct[part] if counted is None else correct[part][counted[part]]):
-                cells[cell] = count(marks)
-                sizes.append(len(self.splits[split][cell]) * len(marks) / len(probes))
-        accuracies = [each["correct"] / each["total"] for each in cells.values()]
-        return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
-
-    @cached_property
-    def _beyond(self) -> Grouped:
-        """`Task.beyond`, less the kinds and problems that were trained on after all."""
-        plan = self.plan
-        kinds = {cell for each in plan.ancestors for cell in each.settings.cells}
-        found = self.task.beyond(plan.data.split_seed)
-        return unseen(
-            plan.lineage, {name: rows for name, rows in found.items() if name not in kinds}
-        )
-
-    def score_beyond(self, most: int | None = None) -> dict[str, Count]:
-        parts = ((name, rows[:most]) for name, rows in self._beyond.items() if len(rows))
-        return {name: count(mark(self.engine, self.task, rows)) for name, rows in parts}
-
-    def _logits(self, problems: Problems) -> NDArray[np.float32]:
-        return self.engine.logits(self.task.encode(problems))
-
-    def _add_modular_measures(self, row: Evaluation, task: Modular, embedding: Tensor) -> None:
-        for split in ("train", "test"):
-            problems = stacked(self.probes[split])
-            spelled = self.labelled(problems) if split == "train" else task.encode(problems)
-            row[split]["loss"] = cross_entropy(self.engine.logits(spelled), spelled.targets())
-        trained = stacked(self.probes["train"])
-        measures = fourier_measures(self._logits, task, embedding.numpy(), trained)
-        cast(FourierMeasures, row).update(measures)
-
-    def _weight_norm(self) -> float:
-        weights = (p.detach().abs() if p.is_complex() else p for p in self.model.parameters())
-        return torch.cat([p.detach().flatten() for p in weights]).double().norm().item()
 
     @cached_property
     def _trial(self) -> tuple[Sequences, Model]:
@@ -356,28 +277,16 @@ class Trainer:
             check_answers(self.model, self.task, sample, progress.step, reopened)
         since = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         embedding = self.model.number_embeddings(self.task.number_tokens)
-        marks = {split: marker() for split, marker in self._markers.items()}
-        row: Evaluation = {
+        place = {
             "step": progress.step,
             "epoch": progress.step / plan.epoch_steps,
             "phase": self._phase,
             "loss": sum(progress.losses) / since,
-            "helix_r2": helix_r2(embedding) if embedding.diff(dim=0).any() else 0.0,
-            "weight_norm": self._weight_norm(),
-            "train": self._scores("train", marks["train"]),
-            "validation": self._scores("validation", marks["validation"]),
-            "test": self._scores("test", marks["test"]),
         }
-        if self._unmirrored_probes.any():
-            row["unmirrored"] = self._scores("test", marks["test"], self._unmirrored_probes)
-        if plan.data.test_digits is not None:
-            row["beyond"] = self.score_beyond(_LONG_PROBES)
+        row = cast(Evaluation, place | self.evaluator.measure(embedding))
         if self.training.early_stop:
             noted = dict(progress.epoch_losses).get(progress.step)
-            row["validation"]["loss"] = self._validation_loss() if noted is None else noted
-        if isinstance(self.task, Modular):
-            with np.errstate(all="ignore"):  # divergence is read from the losses
-                self._add_modular_measures(row, self.task, embedding)
+            row["validation"]["loss"] = self.evaluator.validation_loss() if noted is None else noted
         if not _has_finite_losses(row):
             progress.ending = "diverged"
             return progress

@@ -365,7 +365,7 @@ def _write_results(member: _Member, threads: int, figures: bool) -> None:
         if plan.knows_its_training and len(task.operand_names) == 2:
             unmirrored = plan.unmirrored(stacked(trainer.splits["test"]))
         test, wrong = score(trainer.engine, task, trainer.splits["test"], trained, unmirrored)
-        if beyond := trainer.score_beyond():
+        if beyond := trainer.evaluator.score_beyond():
             test["beyond"] = beyond
         write_csv(folder / WRONG, [*task.operand_names, "answer", "reply"], wrong)
         if fit := task_helix(task, trainer.embeddings[str(progress.step)].numpy()):

@@ -12,7 +12,7 @@ from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.fused import kernels
 from grokadd.models.fused.engine import FusedEngine
 from grokadd.models.fused.products import add_gradients, multiply, tile_for
-from grokadd.models.scoring import decode, mark, mean_loss
+from grokadd.models.scoring import Exam, decode, mark
 from grokadd.models.transformer import build_model
 from grokadd.runs.plan import resolve
 from grokadd.runs.trainer import has_stalled
@@ -244,7 +244,7 @@ def test_scoring_matches_token_by_token_decoding(device):
             StockTransformer(model).to(device).summed_loss(tokens, False)
             / (tokens[:, 1:] != PAD).sum()
         )
-        assert mean_loss(engine, task.encode(ids).scoring(False)) == pytest.approx(
+        assert Exam(engine, task.encode(ids).scoring(False)).mean_loss() == pytest.approx(
             loss.item(), 1e-4
         )
 

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from grokadd.models.config import ModelConfig
 from grokadd.models.engines import TorchEngine
 from grokadd.models.model import FlatLayout
-from grokadd.models.scoring import CardExam, Exam, exam
+from grokadd.models.scoring import CardExam, Exam, exams
 from grokadd.models.stacked import choice
 from grokadd.models.stacked.plain import PlainStack
 from grokadd.models.transformer import Layer, build_model
@@ -130,6 +130,21 @@ def test_dropout_is_independent_across_sequences_positions_sites_and_columns():
     assert correlations.abs().max() < 5.5 and correlations.std() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("kind", [PlainStack, fused.FusedStack])
+def test_a_members_dropout_follows_its_own_seed_at_each_step(kind, monkeypatch):
+    monkeypatch.setattr(choice, "has_kernels", lambda device: kind is fused.FusedStack)
+    monkeypatch.setattr(choice, "_error_of", lambda *_: 0.0)
+    (model,), weights = new_models(1, **ODD)
+    assert isinstance(network := choice.training_pass(model, (2, 2, 5)), kind)
+    tokens = torch.randint(13, (1, 2, 2, 5), generator=torch.Generator()).int().to(DEVICE)
+    losses = []
+    for seeds in network.send_seeds([[10, 20], [30, 20]]):
+        network.draw_masks(seeds)
+        twins = weights.repeat(2, 1), tokens.repeat(2, 1, 1, 1)
+        losses += network.differentiate(*twins)[0].tolist()
+    assert len(set(losses[:3])) == 3 and losses[3] == losses[1]
+
+
 def test_an_exam_on_the_card_marks_as_the_plain_model_does(monkeypatch):
     monkeypatch.setattr("grokadd.models.scoring._CARD_PIECE", 8)
     (model,), _ = new_models(1, **ODD)
@@ -139,7 +154,7 @@ def test_an_exam_on_the_card_marks_as_the_plain_model_does(monkeypatch):
         logits = model.eval()(torch.from_numpy(tokens).to(DEVICE))
         tokens[::2, place + 1] = logits[::2, place].argmax(dim=1).cpu()
     sequences, engine = Sequences(tokens, first, np.full(12, 5)), TorchEngine(model)
-    there, here = exam(engine, sequences), Exam(engine, sequences)
+    there, here = exams(engine, {"test": sequences})["test"], Exam(engine, sequences)
     assert isinstance(there, CardExam) and 6 <= here.marks().sum() < 12
     assert there.marks().tolist() == here.marks().tolist()
     model.head.bias.data[0] += 1  # it reads the weights as they are now

@@ -146,7 +146,7 @@ def test_a_width_of_1024_trains(tmp_path):
 
     settings = SMALL | {"width": 1024, "eval_every": 1, "optimizer": "adamw"}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration) as stopped:
-        patch.setattr("grokadd.runs.trainer.PROBES", 1)
+        patch.setattr("grokadd.runs.evaluation.PROBES", 1)
         patch.setattr("grokadd.runs.training.save_checkpoint", lambda *_: None)
         ga.train(tmp_path, on_eval=stop, **settings, **HERE)
     assert 3 < stopped.value.value < 7  # about log(105)
@@ -156,7 +156,7 @@ def test_a_width_of_1024_trains(tmp_path):
 @pytest.mark.parametrize("limit", [{"layers": 64}, {"batch": MAX_BATCH, "steps": 1}])
 def test_the_most_layers_and_the_largest_batch_train(limit, tmp_path, monkeypatch):
     monkeypatch.setattr("grokadd.runs.training.score", lambda *_: (None, []))
-    monkeypatch.setattr("grokadd.runs.trainer.PROBES", 1)
+    monkeypatch.setattr("grokadd.runs.evaluation.PROBES", 1)
     assert ga.train(tmp_path, **SMALL | {"steps": 2} | limit, **HERE).result["status"] == "finished"
 
 

@@ -98,7 +98,7 @@ def test_the_device_gathers_the_batches_that_a_cpu_trains_on(settings):
     def listed(pairs):
         return sorted(row[:, row[1] >= 0].tolist() for row in pairs)
 
-    tables = {}
+    tables, seeds = {}, []
     for seed in (0, 1):
         trainer = new_trainer(**settings, seed=seed)
         length = trainer.input_shape[1]
@@ -108,6 +108,8 @@ def test_the_device_gathers_the_batches_that_a_cpu_trains_on(settings):
             for rows, step in zip(block.rows, steps, strict=True):
                 (expected,) = trainer.engine.batches([step.batch])
                 assert listed(block.table[rows]) == listed(expected.transpose(0, 1))
+            seeds += block.seeds
+    assert len(set(seeds)) == len(seeds) >= 6  # for dropout: no two members or steps share one
 
 
 @pytest.mark.parametrize(("recipe", "count"), [("paper", 1), ("fast", 2)])

@@ -13,7 +13,7 @@ from support import as_flags, call, finish, run, start, strict_json, wait_until
 import grokadd as ga
 from grokadd.runs import recipes, trainer
 from grokadd.runs import training as loop
-from grokadd.runs.folder import latest_checkpoint
+from grokadd.runs.folder import latest_checkpoint, save_checkpoint
 from grokadd.tasks.addition import ThreeDigits
 
 COMMAND = "grokadd.run"
@@ -263,9 +263,12 @@ def test_divergence_is_recorded_and_the_callers_state_is_kept(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("every", "evaluated"), [(None, [1, 2, 3, 4]), (3, [3, 4])])
+@pytest.mark.parametrize(
+    ("every", "evaluated", "released"),
+    [(None, [1, 2, 3, 4], False), (None, [1, 2, 3, 4], True), (3, [3, 4], False)],
+)
 def test_paper_recipe_stops_early_on_validation_loss_whenever_it_evaluates(
-    every, evaluated, tmp_path, monkeypatch, device, quick_ending
+    every, evaluated, released, tmp_path, monkeypatch, device, quick_ending
 ):
     def stop(row):
         raise KeyboardInterrupt
@@ -275,6 +278,9 @@ def test_paper_recipe_stops_early_on_validation_loss_whenever_it_evaluates(
     settings |= {"recipe": "paper", "device": device} | ({"eval_every": every} if every else {})
     with pytest.raises(KeyboardInterrupt):
         ga.train(tmp_path, on_eval=stop, **settings)
+    if released:  # its checkpoints had these losses in the history alone
+        (checkpoint := latest_checkpoint(tmp_path)).progress.epoch_losses = []
+        save_checkpoint(tmp_path, checkpoint)
     stopped = ga.train(tmp_path, **settings)
     assert (stopped.result["status"], stopped.result["steps"]) == ("stopped early", 4)
     assert [row["step"] for row in stopped.history] == evaluated
