@@ -49,14 +49,16 @@ def stages(device: str, scratch: str) -> list[Stage]:
     if device == "cuda" and find_spec("xdist"):  # most of their time goes into compiling kernels
         tests += ["-n", "auto", "--maxprocesses", "8"]
     benchmark = ["-m", "benchmarks", "--device", device, "--rounds", "1", "--only"]
+    suite = ["-m", "smoothrate.rate_experiment", "--preset", "suite-quick"]
     return [
         Stage("The machine", 30, ["-c", _MACHINE, device]),
-        Stage("Agreement tests", 150, tests),
-        Stage("The default run", 90, ["-c", _DEFAULT_RUN, device, scratch]),
+        Stage("Agreement tests", 130, tests),
+        Stage("The default run", 60, ["-c", _DEFAULT_RUN, device, f"{scratch}/run"]),
         *(
             Stage(f"The benchmark `{group}`", seconds, [*benchmark, group])
             for group, seconds in _BENCHMARK_SECONDS.items()
         ),
+        Stage("The quick suite", 50, [*suite, "--device", device, "--out", f"{scratch}/suite"]),
     ]
 
 

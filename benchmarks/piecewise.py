@@ -14,7 +14,7 @@ from smoothrate._runkit.threads import flushed_denormals, limit_threads
 from smoothrate.estimators.options import ReluOptions
 from smoothrate.estimators.relu.ranking import Ranking
 from smoothrate.estimators.relu.ranking_descent import FusedGradient, PlainGradient
-from smoothrate.estimators.rivals import attend
+from smoothrate.estimators.short_attention import attend
 
 _BATCH = 256
 

@@ -32,6 +32,7 @@ def tensors_in(values):
 
 def _memory(tensor):
     with torch._C.DisableTorchFunction():
+        tensor = torch.func.debug_unwrap(tensor)  # of vmap
         return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 

@@ -138,7 +138,7 @@ class RunSet(JobFolder):
         return _branches_of(self.pending())
 
     def job_count(self) -> int:
-        return len(self.runs) - len(self.pending()) + len(self._groups())
+        return len(self.runs)
 
     def prepare_jobs(self) -> list[Job]:
         for folder, plan in self.runs.items():
@@ -160,6 +160,7 @@ class RunSet(JobFolder):
             work=partial(train, options=self.options),
             store=partial(self._store, list(runs)),
             cost=sum(map(_relative_cost, runs.values())),
+            count=len(runs),
         )
 
     def _store(self, folders: list[Path], outcome: Any, seconds: float) -> str | None:

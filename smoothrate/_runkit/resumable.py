@@ -35,6 +35,7 @@ class Job:
     work: Callable[[str], Any]
     store: Callable[[Any, float], str | None]
     cost: float = 1.0  # its share of the time, roughly
+    count: int = 1  # of the fits or runs that it does together
     prefers_cpu: bool = False  # with device "auto", it stays off a GPU
 
 
@@ -49,7 +50,7 @@ class JobFolder(ABC):
 
     @abstractmethod
     def job_count(self) -> int:
-        """Jobs in all, done or not."""
+        """Fits or runs in all, done or not."""
 
     def review(self, perform: Perform) -> None:  # noqa: B027
         """Test the records by doing some of their work again, and move aside any that fail."""
@@ -88,7 +89,7 @@ def completed(
             if listed or (jobs and not each.job_count()):  # the latter sums up the others
                 (each.folder / RESULT).unlink(missing_ok=True)
         total = sum(each.job_count() for each in folders)
-        if reused := total - len(jobs):
+        if reused := total - sum(job.count for job in jobs):
             message = f"reusing {reused:,} of {total:,} {noun}, stored in {folders[0].folder}"
             _log.warning("note: %s", message)  # the level that Python shows without any set-up
         do_jobs(jobs, resources, noun, shown=shown, patience=patience)

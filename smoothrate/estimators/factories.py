@@ -38,6 +38,7 @@ from smoothrate.estimators.options import (
     SplineOptions,
     StateSpaceOptions,
     StockOptions,
+    TrainerOptions,
     TransformerOptions,
     TreeOptions,
 )
@@ -136,6 +137,11 @@ class BuiltIn:
 
     name: str
     changes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_generally_trained(self) -> bool:
+        options = _built_options(self.name, self.changes)
+        return isinstance(options, TrainerOptions) and getattr(options, "optimizer", None) is None
 
     def __call__(self, task: Task) -> Estimator:
         entry = BUILT_IN[design_of(self.name, self.changes)]

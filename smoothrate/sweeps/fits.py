@@ -6,7 +6,9 @@ from its size and repeat, so every estimator sees the same draws.
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from pkgutil import resolve_name
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
@@ -238,6 +240,21 @@ class Fit(Sample):
             return self.perform(device)[1]
         except Diverged as error:
             return {"status": "diverged", "reason": str(error)}
+
+
+def fit_together(fits: list[Fit], device: str) -> list[Outcome]:
+    """As a stack, if there are several. If one diverges or the card is too small, one by one."""
+    if len(fits) > 1:
+        from torch import OutOfMemoryError  # torch is slow to load
+
+        from smoothrate.estimators.trainer import as_a_stack
+
+        start = time.perf_counter()
+        with suppress(Diverged, OutOfMemoryError):
+            done = as_a_stack([partial(fit.perform, device) for fit in fits])
+            share: Outcome = {"seconds": (time.perf_counter() - start) / len(fits)}
+            return [outcome | share for _, outcome in done]
+    return [fit(device) for fit in fits]
 
 
 def risk_of(predicted: object, truth: Floats) -> float:

@@ -211,6 +211,11 @@ class Source:
     def prefers_cpu(self) -> bool:
         return self.built_in is not None and BUILT_IN[self.built_in.name].prefers_cpu
 
+    @property
+    def can_stack(self) -> bool:
+        """Our networks under the general trainer can. A user's may hold state that we miss."""
+        return self.built_in is not None and cast(BuiltIn, self.factory.open()).is_generally_trained
+
 
 def _shelved(folder: Path, place: Path) -> list[Path]:
     """What was moved aside from `place`, newest first."""

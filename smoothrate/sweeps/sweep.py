@@ -2,12 +2,14 @@
 
 import logging
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 from smoothrate._runkit.checks import InputError
+from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.dry_run import Forecast, Prober, describe, probing
 from smoothrate._runkit.folder import differences, stored_config
 from smoothrate._runkit.jobs import Resources
@@ -26,6 +28,7 @@ from smoothrate.sweeps.fits import (
     Outcome,
     Parcel,
     find_factory,
+    fit_together,
     options_name,
     pack,
     sampler_of,
@@ -53,6 +56,7 @@ from smoothrate.sweeps.spec import Draws, Key, Spec, spec_for
 _log = logging.getLogger(__name__)
 PATIENCE = 120.0  # seconds after which a fit that has not ended is named
 LIBRARY_BYTES = 500 * 2**20  # in each worker
+LARGEST_STACK, _STACKED_INPUTS = 32, 2**26  # fits, and numbers in their samples together
 _REPORT_SECONDS = 2.5  # of each folder
 
 
@@ -151,7 +155,7 @@ class Sweep(Experiment):
         spec = spec_for(folder, request, given, partial(any_finished, folder))
         factories = self._factories(spec, request.get("estimators"), named or {})
         self.spec = spec.with_options_of(filter(None, map(options_name, factories.values())))
-        self.refit = refit
+        self.refit, self.resources = refit, resources
         self.sources = {
             name: Source.of(name, factory, self.spec, resources)
             for name, factory in factories.items()
@@ -255,15 +259,44 @@ class Sweep(Experiment):
         firsts = {path: key for key, path in paths.items()}
         samplers = {path: self._stored_sampler(key) for path, key in firsts.items()}
         return [
-            Job(
-                name="{} at n = {:,}, repeat {}".format(*key),
-                work=self._fit(key, samplers[paths[key]]),
-                store=partial(self._store, key),
-                cost=(key.n * spec.draws.outputs) ** 0.7 * (1 + spec.problem.coordinates / 100),
-                prefers_cpu=self.sources[key.estimator].prefers_cpu,
-            )
-            for key in pending
+            self._job({key: self._fit(key, samplers[paths[key]]) for key in keys})
+            for keys in self._stacks(pending)
         ]
+
+    def _stack_size(self, name: str, n: int) -> int:
+        """On a local GPU a network's repeats train together, unless each has a time limit."""
+        source, place, problem = self.sources[name], self.resources, self.spec.problem
+        if place.scheduler or place.timeout or (source.prefers_cpu and place.device == "auto"):
+            return 1
+        if resolve_device(place.device) == "cpu" or not source.can_stack:
+            return 1
+        inputs = n * (self.spec.draws.outputs + 2 * problem.radius) * problem.channels
+        return max(1, min(LARGEST_STACK, _STACKED_INPUTS // inputs))
+
+    def _stacks(self, keys: list[Key]) -> list[list[Key]]:
+        """In the order of their first fits."""
+        stacks, size = defaultdict(list), cache(self._stack_size)
+        for key in keys:
+            name, n, repeat = key
+            stacks[name, n, repeat // size(name, n)].append(key)
+        return list(stacks.values())
+
+    def _job(self, fits: dict[Key, Fit]) -> Job:
+        (name, n, _), spec = next(iter(fits)), self.spec
+        cost = (n * spec.draws.outputs) ** 0.7 * (1 + spec.problem.coordinates / 100)
+        return Job(
+            name=f"{name} at n = {n:,}, repeat {', '.join(str(key.repeat) for key in fits)}",
+            work=partial(fit_together, list(fits.values())),
+            store=partial(self._store_all, list(fits)),
+            cost=cost * len(fits),
+            count=len(fits),
+            prefers_cpu=self.sources[name].prefers_cpu,
+        )
+
+    def _store_all(self, keys: list[Key], outcomes: Any, seconds: float) -> str | None:
+        each = [outcomes] * len(keys) if isinstance(outcomes, Failure) else outcomes
+        reasons = [self._store(*pair, seconds / len(keys)) for pair in zip(keys, each, strict=True)]
+        return next(filter(None, reasons), None)
 
     def _store(self, key: Key, outcome: Outcome | Failure, seconds: float) -> str | None:
         if isinstance(outcome, Failure):

@@ -45,12 +45,14 @@ class Network(nn.Module):
     heights: Tensor
     means: Tensor
     query_scale: Tensor
+    mean: Tensor
+    scale: Tensor
 
     def __init__(self, task: Task, options: TransformerOptions) -> None:
         super().__init__()
         units, channels = options.unit_count(task.n * task.outputs), task.channels
         heads, size, width = options.heads, options.key_size, options.width
-        self.unit_rate, self.mean, self.scale = options.unit_rate, 0.0, 1.0
+        self.unit_rate = options.unit_rate
         gain = options.least_gain + options.gain_step * (torch.arange(units) + torch.rand(units))
         heights = nn.functional.normalize(gain**-options.narrow_power, dim=0)
         heights = torch.cat([heights, torch.tensor([options.linear_height / _SPREAD])])
@@ -60,6 +62,8 @@ class Network(nn.Module):
         self.register_buffer("heights", heights / channels**0.5)
         self.register_buffer("means", torch.zeros(channels, units + 1))
         self.register_buffer("query_scale", scales.repeat_interleave(size)[:, None])
+        self.register_buffer("mean", torch.tensor(0.0))
+        self.register_buffer("scale", torch.tensor(1.0))
         self.stretch, self.shift = _normal(0, units), _normal(0, units)
         self.values = _normal(options.initial_value, channels, units + 1, heads)
         self.keys = _normal(options.initial_key, channels, units + 1, size)
@@ -76,7 +80,9 @@ class Network(nn.Module):
     @torch.no_grad()
     def adjust_to(self, x: Tensor, mean: float, scale: float) -> None:
         """Spread the units over the inputs, and centre them. The others are of the labels."""
-        tokens, self.mean, self.scale = x.flatten(0, 1), mean, scale
+        self.mean.fill_(mean)
+        self.scale.fill_(scale)
+        tokens = x.flatten(0, 1)
         tokens = tokens[:: math.ceil(len(tokens) / _SAMPLED)]
         self.first_centre.copy_(0.5 + _MARGIN * (tokens.quantile(self.first_centre) - 0.5))
         self.means.copy_(self.units(tokens).mean(0))
@@ -142,8 +148,7 @@ class TrainedTransformer(Trainer):
         some = like(model, x[:_SAMPLED])
         model.adjust_to(some, float(y.mean()), float(y.std()))
         self._attention = {0: model.attention().detach()}
-        with seeded(task.seed + 1, task.device):
-            super().fit(x, y)
+        super().fit(x, y)
         self.details |= model.constrain(task.max_weight, task.max_nonzeros)
         self._attention[self.history[-1]["step"]] = model.attention().detach()
         with torch.no_grad():
@@ -155,9 +160,9 @@ class TrainedTransformer(Trainer):
             for step, rows in shown.items()
         ]
 
-    def gradient_on(self, x: Tensor, y: Tensor, weights: list[Tensor]) -> Gradient:
+    def gradient_on(self, x: Tensor, y: Tensor) -> Gradient:
         if self._eager or not x.is_cpu or x.dtype != torch.float32:
-            return super().gradient_on(x, y, weights)
+            return super().gradient_on(x, y)
         return fused_gradient(self.model, x, y)
 
     def note(self, progress: Progress) -> None:

@@ -135,7 +135,8 @@ def test_a_members_dropout_follows_its_own_seed_at_each_step(kind, monkeypatch):
     monkeypatch.setattr(choice, "has_kernels", lambda device: kind is fused.FusedStack)
     monkeypatch.setattr(choice, "_error_of", lambda *_: 0.0)
     (model,), weights = new_models(1, **ODD)
-    assert isinstance(network := choice.training_pass(model, (2, 2, 5)), kind)
+    network = choice.training_pass(model, (2, 2, 5))
+    assert isinstance(network, kind)
     tokens = torch.randint(13, (1, 2, 2, 5), generator=torch.Generator()).int().to(DEVICE)
     losses = []
     for seeds in network.send_seeds([[10, 20], [30, 20]]):

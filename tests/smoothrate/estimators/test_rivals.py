@@ -8,7 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from smoothrate._runkit.seeds import seeded
 from smoothrate.estimators.interface import Task
-from smoothrate.estimators.rivals import DilatedCNN, StateSpaceBlock, StockBlock, attend
+from smoothrate.estimators.rivals import DilatedCNN, StateSpaceBlock, StockBlock
+from smoothrate.estimators.short_attention import attend
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,11 +9,12 @@ from torch import nn
 
 import smoothrate as sr
 from smoothrate._runkit.seeds import seeded
-from smoothrate.estimators import trainer
+from smoothrate.estimators import posterior
 from smoothrate.estimators.interface import Diverged
 from smoothrate.estimators.options import TrainerOptions, TransformerOptions
+from smoothrate.estimators.posterior import Eigenbasis, Layout
 from smoothrate.estimators.trained.transformer import TrainedTransformer
-from smoothrate.estimators.trainer import Eigenbasis, Layout, Trainer
+from smoothrate.estimators.trainer import Trainer
 
 TASK = sr.Task(n=512, seed=0, device="cpu", radius=2, channels=3, outputs=1)
 RNG = np.random.default_rng(0)
@@ -32,7 +33,7 @@ def fitted(x=X, y=None, task=TASK, name="transformer-trained", **options):
 
 
 def test_the_basis_is_that_of_a_kronecker_product(monkeypatch):
-    monkeypatch.setattr(trainer, "_LONGEST_AXIS", 4)
+    monkeypatch.setattr(posterior, "_LONGEST_AXIS", 4)
     with seeded(0):
         weights = [torch.zeros(2, 5, 3), torch.zeros(4)]
         first, last = torch.randn(2, 2), torch.randn(3, 3)
@@ -81,8 +82,8 @@ def test_the_kernel_has_the_networks_loss_and_gradients(radius, outputs, changes
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     sizes, rows = [weight.numel() for weight in weights], torch.tensor([8, 0, 3, 3, 5])
     fused, plain = torch.zeros(2, sum(sizes))
-    loss = estimator.gradient_on(x, y, weights)(rows, fused)
-    wanted_loss = Trainer.gradient_on(estimator, x, y, weights)(rows, plain)
+    loss = estimator.gradient_on(x, y)(rows, fused)
+    wanted_loss = Trainer.gradient_on(estimator, x, y)(rows, plain)
     assert loss == pytest.approx(float(wanted_loss), 1e-4)
     for found, wanted in zip(fused.split(sizes), plain.split(sizes), strict=True):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm() + 1e-6 * plain.norm()
