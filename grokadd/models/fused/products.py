@@ -14,7 +14,7 @@ import torch
 from numpy import float32
 
 from grokadd.models.fused.kernels import Array32, add_bias, add_rows
-from smoothrate._runkit.jit import kernel
+from smoothrate._runkit.jit import inline, kernel
 from smoothrate._runkit.simd import Length, element, load, prefetch, store, zeros
 
 _CACHE_LINE = 16  # floats
@@ -120,6 +120,14 @@ def multiply_each(
     )  # fmt: skip
 
 
+@inline
+def _fetch(array: Array32, start: int, size: int) -> int:
+    """Ask for these bytes of it ahead of their use. Returns where they end."""
+    for at in range(start, start + size, 4 * _CACHE_LINE):
+        prefetch(array, at)
+    return start + size
+
+
 @kernel
 def _tiled(
     left: Array32, right: Array32, out: Array32, count: int, transposed: bool, block: int,
@@ -151,9 +159,12 @@ def _tiled(
                 a5 = a0 + 5 * down * (height > 5)
                 for j in range(0, columns, len(tile)):
                     c0 = c1 = c2 = c3 = c4 = c5 = shift = zeros(out, tile)
+                    if len(tile) == _NARROWEST_TILE:  # its loop has no loads to spare
+                        left_ahead = _fetch(left, left_ahead, (stop - start) * pace // columns)
+                        far_ahead = _fetch(far, far_ahead, (stop - start) * far_pace)
                     for k in range(start, stop):
                         b, step = load(right, (matrix * depth + k) * columns + j, tile), k * along
-                        if len(tile) > _NARROWEST_TILE:  # that one has no loads to spare
+                        if len(tile) > _NARROWEST_TILE:
                             prefetch(left, left_ahead)
                             prefetch(far, far_ahead)
                             left_ahead, far_ahead = left_ahead + left_pace, far_ahead + far_pace
