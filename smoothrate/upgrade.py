@@ -58,6 +58,15 @@ _UNSTATED_BESIDE: dict[str, Values] = {  # by a setting that tells the kind of c
 # `transformer-relu` had this name. It keeps it in such a sweep, so that no curve mixes the two.
 _TRAINED = "transformer-trained"
 _RELU_ONLY = asdict(ReluOptions()).keys() - asdict(TransformerOptions()).keys()
+_BEFORE_SPARSITY = {"stage_steps", "thrift", "wander", "reserve_freedom"}  # a sweep stored them all
+
+
+def _options(estimator: str, stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    if estimator == _TRAINED and stored.keys() & _RELU_ONLY:
+        return {DESIGN: "transformer-relu"} | stored
+    return {"sparsity": 0.0} | stored if stored.keys() >= _BEFORE_SPARSITY else stored
 
 
 def config(stored: Values) -> Values:
@@ -66,9 +75,7 @@ def config(stored: Values) -> Values:
     if isinstance(parts := stored.get("parts"), dict):
         stored["parts"] = {k: config(v) if isinstance(v, dict) else v for k, v in parts.items()}
     if isinstance(options := stored.get("options"), dict):
-        trained = options.get(_TRAINED)
-        if isinstance(trained, dict) and trained.keys() & _RELU_ONLY:
-            stored["options"] = options | {_TRAINED: {DESIGN: "transformer-relu"} | trained}
+        stored["options"] = {name: _options(name, own) for name, own in options.items()}
     if (rule := stored.pop("rule", None)) is None:
         return stored
     if not isinstance(rule, dict):

@@ -62,7 +62,9 @@ class Options:
 class TrainerOptions(Options):
     """Of the general trainer. Stages and batch are those at 4,096 observations."""
 
-    may_be_zero: ClassVar[tuple[str, ...]] = ("first_temperature", "temperature", "wander")
+    may_be_zero: ClassVar[tuple[str, ...]] = (
+        "first_temperature", "temperature", "wander", "sparsity",
+    )  # fmt: skip
 
     # The budget.
     stages: float = 46  # the prior and the curvature are renewed after each
@@ -97,6 +99,9 @@ class TrainerOptions(Options):
     reserve: float = 0.35  # penalty that an idle pool is credited with, so that it can come back
     reserve_freedom: float = 0.19
     adaptation: float = 0.73  # the power of the evidence's step that is taken
+    sparsity: float = 1.0  # a fibre is charged this many times log(choices); 0 for no fibres
+    sparse_from: float = 0.15  # of the steps; a weak fibre needs time to be found
+    sparse_over: float = 0.3
     # The draws of the weights, whose variance is the posterior's times a temperature.
     first_temperature: float = 0.085
     temperature: float = 0.76
@@ -375,7 +380,7 @@ class TransformerOptions(TrainerOptions):
     """Of `transformer-trained`, which sees only the number of observations and the shapes."""
 
     heads: int = 16
-    key_size: int = 2
+    key_size: int = 4
     width: int = 24  # gated units after attention
     units: float = 2.9  # of the embedding, times the cube root of the observations
     max_units: int = 128

@@ -3,6 +3,9 @@
 - Each weight has a Gaussian prior, whose variance is a product of one factor for each of its
   indices. So a unit, a channel or an offset can be strong, weak or pruned. The factors maximise
   the evidence (MacKay, 1992), and those of one axis share a heavy-tailed law.
+- A tensor of three axes has a further factor for each *fibre*: the weights that share their first
+  and last index, such as a head's function of one channel. Among many idle fibres some fit the
+  noise by chance, so each is charged the log of the number that it was chosen from.
 - Adam runs in units of that prior, in the eigenbasis of a Kronecker-factored curvature, as in SOAP
   (Vyas et al., 2024). The curvature is read from the scatter of the batches' gradients.
 
@@ -11,6 +14,7 @@ Weights are one flat vector. For a stack of fits, each such vector has a row for
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,7 @@ from smoothrate.estimators.interface import Diverged
 from smoothrate.estimators.options import TrainerOptions
 
 _AXES = 3  # further axes of a tensor are merged into its third
+_FIBRES, _PLACES = _AXES, _AXES + 1  # a tensor's fibres count as one more axis
 _LONGEST_AXIS = 512  # a longer one keeps its own basis, since eigenvectors cost its cube
 _REMEMBERED = 25  # about this many gradients make a covariance
 _TINY = 1e-20
@@ -60,18 +65,25 @@ class Layout:
     def __init__(self, weights: list[Tensor]) -> None:
         self.shapes = [_axes(weight) for weight in weights]
         self.sizes = [weight.numel() for weight in weights]
-        # A tensor with fewer axes has axes of one index in their place.
-        padded = [shape + [1] * (_AXES - len(shape)) for shape in self.shapes]
-        self.lengths = [length for shape in padded for length in shape]
-        starts = (np.cumsum(self.lengths) - self.lengths).reshape(-1, _AXES, 1)
-        pairs = zip(padded, starts, strict=True)
-        indices = np.hstack([np.indices(shape).reshape(_AXES, -1) + at for shape, at in pairs])
-        places = [k if k < len(shape) else -1 for shape in self.shapes for k in range(_AXES)]
+        self.lengths: list[int] = []
+        indices, places, choices = [], list[int](), list[int]()
+        for shape in self.shapes:
+            # A tensor with fewer axes has axes of one index in their place, and one fibre.
+            padded, has_fibres = shape + [1] * (_AXES - len(shape)), len(shape) == _AXES
+            first, middle, last = np.indices(padded).reshape(_AXES, -1)
+            fibre = (first * padded[-1] + last) * has_fibres
+            lengths = [*padded, fibre[-1] + 1]
+            starts = sum(self.lengths) + np.cumsum(lengths) - lengths
+            indices.append(np.stack([first, middle, last, fibre]) + starts[:, None])
+            places += [k if k < len(shape) or has_fibres else -1 for k in range(_PLACES)]
+            choices += [1] * _AXES + [padded[0]]
+            self.lengths += map(int, lengths)
         axes = np.arange(len(places)).repeat(self.lengths)
-        # For each weight its three indices; for each index its axis, and that axis's place.
-        self._indices, self._axis_of, self.places = (
+        # For each weight its indices. For each index its axis, that axis's place, and among how
+        # many it was chosen.
+        self._indices, self._axis_of, self.places, self.choices = (
             torch.as_tensor(array).to(weights[0].device)
-            for array in (indices, axes, np.array(places)[axes])
+            for array in (np.hstack(indices), axes, np.array(places)[axes], np.array(choices)[axes])
         )
 
     def by_index(self, values: Tensor, place: int) -> Tensor:
@@ -86,8 +98,9 @@ class Layout:
         """For each weight, the value of its index."""
         return values.index_select(-1, self._indices[place])
 
-    def product(self, values: Tensor) -> Tensor:
-        return self.spread(values, 0) * self.spread(values, 1) * self.spread(values, 2)
+    def product(self, values: Tensor, places: int) -> Tensor:
+        """For each weight, over its indices in the first so many places."""
+        return reduce(torch.mul, (self.spread(values, place) for place in range(places)))
 
 
 class Eigenbasis:
@@ -164,7 +177,7 @@ class Eigenbasis:
         parts = samples.movedim(0, -2).split(layout.sizes, -1)
         grown, covariances = growth.split(layout.lengths, -1), self._matrices(self._covariances)
         for (tensor, place), old in zip(self._turned, covariances, strict=True):
-            rank, factor = len(shape := layout.shapes[tensor]), grown[_AXES * tensor + place]
+            rank, factor = len(shape := layout.shapes[tensor]), grown[_PLACES * tensor + place]
             along = parts[tensor].unflatten(-1, shape).movedim(place - rank, -rank - 1)
             rows = along.flatten(-rank)
             old.mul_(factor[..., None] * factor[..., None, :])
@@ -177,12 +190,12 @@ class Eigenbasis:
         by_axis = values.split(layout.lengths, -1)
         for (tensor, place), matrix in zip(self._turned, self._matrices(vectors), strict=True):
             found = torch.linalg.eigh(matrix.double())
-            by_axis[_AXES * tensor + place].copy_(found.eigenvalues)
+            by_axis[_PLACES * tensor + place].copy_(found.eigenvalues)
             matrix.copy_(found.eigenvectors)
         torch.square(self._vectors.copy_(vectors), out=self._squares)
         shares = values.to(diagonal.device).clamp_(min=_TINY)
         trace = layout.spread(layout.by_axis(sums), 0)
-        return trace * layout.product(shares / layout.by_axis(shares))
+        return trace * layout.product(shares / layout.by_axis(shares), _AXES)
 
 
 def _prior_of(weight: Tensor, options: TrainerOptions) -> Tensor:
@@ -256,12 +269,14 @@ class Posterior:
         paid, growth = self.basis.out_of(self.average).square(), torch.ones_like(self._factors)
         weakness = 1 / self._factors
         weakness *= self._lengths / layout.by_axis(weakness)
-        for place in range(_AXES):
+        strictness = np.clip((done - options.sparse_from) / options.sparse_over, 0, 1)
+        charged = options.pooling + options.sparsity * strictness * layout.choices.log()
+        for place in range(_PLACES if options.sparsity else _AXES):
             pays, has = layout.by_index(paid, place), layout.by_index(freedom, place)
             pool = layout.by_axis(weakness * pays) + options.reserve
             pool /= layout.by_axis(weakness * has) + options.reserve_freedom
             pays += options.pooling * weakness * pool.clamp_(1 / _LARGEST_MOVE, _LARGEST_MOVE)
-            move = (pays / (has + options.pooling)).clamp_(1 / _LARGEST_MOVE, _LARGEST_MOVE)
+            move = (pays / (has + charged)).clamp_(1 / _LARGEST_MOVE, _LARGEST_MOVE)
             move = move.pow_(options.adaptation).where(layout.places == place, 1)
             paid /= layout.spread(move, place)
             growth *= move
@@ -275,9 +290,8 @@ class Posterior:
         basis, options, memory = self.basis, self.options, self._memory
         growth = torch.ones_like(self._factors) if growth is None else growth
         mean, momentum = basis.out_of(self.mean) * self.scale, basis.out_of(self._momentum)
-        self.scale.mul_(self._layout.product(growth)).clamp_(min=_LEAST_SCALE).clamp_(
-            max=self._widest
-        )
+        self.scale.mul_(self._layout.product(growth, _PLACES))
+        self.scale.clamp_(min=_LEAST_SCALE).clamp_(max=self._widest)
         self._diagonal.lerp_(scatter.square().sum(0), 1 - memory)
         scatter, self._memory = scatter * self.scale, options.memory
         self.curvature = basis.renew(scatter, self._diagonal * self.scale.square(), growth, memory)

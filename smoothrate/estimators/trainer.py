@@ -42,8 +42,7 @@ class Stage:
         each = self.rows, self.rates, self.penalties, self.losses, self.gradients
         self._steps = list(zip(*each, strict=True))
 
-    def draw_jitters(self, deviation: Tensor, generators: list[torch.Generator]) -> None:
-        """Each fit has its own generator, so that its draws do not depend on the stack."""
+    def draw_jitters(self, deviation: Tensor, generators: list[torch.Generator | None]) -> None:
         for jitter in self.jitters.view(len(self.jitters), len(generators), -1):
             for row, generator in zip(jitter, generators, strict=True):
                 row.normal_(generator=generator)
@@ -98,7 +97,7 @@ class Trainer:
         model = self.model.train()
         member = _Member(self, like(model, x), like(model, y), float(y.var()) or 1.0)
         if join := _join.get():
-            join(member)
+            join(member._replace(generator=_copy_of_generator(member.x.device)))
         else:
             _train([member])
         model.eval().zero_grad()
@@ -140,6 +139,12 @@ class _Member(NamedTuple):
     x: Tensor
     y: Tensor
     variance: float  # of the labels
+    generator: torch.Generator | None = None  # in a stack, so that it draws what it would alone
+
+
+def _copy_of_generator(device: torch.device) -> torch.Generator:
+    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return torch.Generator(device).set_state(state)
 
 
 _join: ContextVar[Callable[[_Member], None] | None] = ContextVar("join", default=None)
@@ -196,11 +201,11 @@ def _stacked_gradient(members: list[_Member]) -> Gradient:
 @flushed_denormals()
 def _train(members: list[_Member]) -> None:
     """Numbers that differ between the fits, such as the noise's variance, are a column."""
-    (first, x, y, _), trainers = members[0], [member.trainer for member in members]
+    (first, x, y, *_), trainers = members[0], [member.trainer for member in members]
     options, count, length = first.options, y.numel(), first.options.stage_steps
     size = min(max(len(x) // 2, 2), max(2, options.batch_size(count) // y.shape[1]))
     batches, epoch = [_batches(len(x), size, each.task.seed) for each in trainers], len(x) / size
-    generators = [torch.Generator(x.device).manual_seed(each.task.seed + 1) for each in trainers]
+    generators = [member.generator for member in members]
     posterior = Posterior([list(each.weights.values()) for each in trainers], options, epoch)
     gradient = _stacked_gradient(members) if members[1:] else first.gradient_on(x, y)
     stage = Stage(posterior, gradient, length, size)

@@ -75,6 +75,8 @@ def test_fits_of_the_general_trainer_open_and_resume(tmp_path):
         exponents(strict_json(folder / "result.json"))
     )
     resume(folder)
+    options = sr.load_result(folder).fitted("transformer-trained").estimator.options
+    assert (options.sparsity, options.key_size) == (0, 2)
 
 
 def test_an_approximation_opens_and_resumes(stored):

@@ -148,7 +148,8 @@ class TrainedTransformer(Trainer):
         some = like(model, x[:_SAMPLED])
         model.adjust_to(some, float(y.mean()), float(y.std()))
         self._attention = {0: model.attention().detach()}
-        super().fit(x, y)
+        with seeded(task.seed + 1, task.device):
+            super().fit(x, y)
         self.details |= model.constrain(task.max_weight, task.max_nonzeros)
         self._attention[self.history[-1]["step"]] = model.attention().detach()
         with torch.no_grad():

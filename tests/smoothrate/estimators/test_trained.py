@@ -60,6 +60,32 @@ def test_the_trainer_prunes_idle_inputs_and_finds_the_noise():
     assert fit.history[-1]["loss"] == pytest.approx(NOISE.var(), rel=0.15)
 
 
+class Heads(nn.Module):
+    """Linear, with weights (channels, features, heads). Head h reads token h."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(0.1 * torch.randn(12, 8, 6))
+
+    def forward(self, x):
+        return torch.einsum("nhcf,cfh->n", x.unflatten(2, (12, 8)), self.weight)
+
+
+def test_the_trainer_prunes_idle_fibres_of_channels_and_heads_that_are_in_use():
+    rng, truth = np.random.default_rng(1), np.zeros((12, 8, 6))
+    for pair in range(6):
+        truth[pair, :, pair] = 0.3 * rng.standard_normal(8)
+    x = rng.standard_normal((512, 6, 96))
+    y = np.einsum("nhcf,cfh->n", x.reshape(512, 6, 12, 8), truth)[:, None] + NOISE
+    errors = []
+    for sparsity in (0.0, 1.0):
+        with seeded(0):
+            (fit := Trainer(TASK, TrainerOptions(sparsity=sparsity), Heads())).fit(x, y)
+        errors.append(np.square(fit.model.weight.detach().numpy() - truth).sum())
+    known_support = 48 / (512 - 48)  # the error of least squares on the true weights alone
+    assert errors[1] < 2 * known_support < errors[0]
+
+
 def test_a_loss_that_is_not_finite_is_a_divergence():
     module = nn.Sequential(nn.Flatten(), nn.Linear(15, 1), nn.Threshold(0, torch.inf))
     with seeded(0), pytest.raises(Diverged):
@@ -69,7 +95,7 @@ def test_a_loss_that_is_not_finite_is_a_divergence():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("radius", "outputs", "changes"),
-    [(2, 4, {}), (0, 1, {"key_size": 4}), (3, 1, {"learn_attention": False, "key_size": 1})],
+    [(2, 4, {}), (0, 1, {"key_size": 2}), (3, 1, {"learn_attention": False, "key_size": 1})],
 )
 def test_the_kernel_has_the_networks_loss_and_gradients(radius, outputs, changes):
     task = replace(TASK, radius=radius, outputs=outputs)
