@@ -13,7 +13,6 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import logsumexp
 
 from grokadd.tasks.modular import Modular
 from grokadd.tasks.task import Problems
@@ -54,9 +53,11 @@ def gini(values: Floats) -> float:
 
 
 def cross_entropy(logits: NDArray[np.floating], targets: NDArray[np.integer]) -> float:
-    """The mean, in float64."""
-    margins = logits.astype(float) - logits[np.arange(len(targets)), targets][:, None]
-    return float(logsumexp(margins, axis=1).mean())
+    """The mean. The likeliest token is kept out of the sum, where it would swamp a small loss."""
+    rows, likeliest = np.arange(len(targets)), logits.argmax(axis=1)
+    odds = np.exp(logits - (top := logits[rows, likeliest])[:, None])
+    odds[rows, likeliest] = 0
+    return float(np.mean(top - logits[rows, targets] + np.log1p(odds.sum(axis=1, dtype=float))))
 
 
 def sampled_pairs(task: Modular) -> Problems:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import grokadd as ga
 from benchmarks.modular import StockModular
-from grokadd.grokking.progress import fourier_measures, gini
+from grokadd.grokking.progress import cross_entropy, fourier_measures, gini
 from grokadd.grokking.report import measures_table
 from grokadd.models.engines import TorchEngine, open_engine
 from grokadd.models.one_query import OneQueryEngine
@@ -231,3 +231,15 @@ def test_helix_tests_the_periods_of_the_key_frequencies(tmp_path, capsys, monkey
 )
 def test_impossible_settings_are_refused(settings, words, tmp_path):
     refused(tmp_path, words, **settings)
+
+
+@pytest.mark.parametrize("lead", [-30.0, 0.0, 5.0, 40.0])
+def test_a_loss_of_any_size_is_as_precise_as_in_float64(lead):
+    logits, targets = (
+        np.random.default_rng(0).standard_normal((50, 9), np.float32),
+        np.arange(50) % 9,
+    )
+    logits[np.arange(50), targets] += lead
+    odds = np.exp(logits.astype(float) - logits[np.arange(50), targets][:, None])
+    expected = np.log1p(np.where(np.eye(9, dtype=bool)[targets], 0, odds).sum(axis=1)).mean()
+    assert cross_entropy(logits, targets) == pytest.approx(expected, rel=1e-5, abs=0)
