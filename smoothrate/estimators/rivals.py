@@ -6,6 +6,7 @@ All but `PlainTransformer` are given standardised inputs.
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -53,8 +54,13 @@ class DilatedCNN(nn.Module):
         self.head = relu_network([sizes[-1], width, width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        for d, taps in zip(self.dilations, self.taps, strict=True):
-            x = taps(torch.cat([x[:, : -2 * d], x[:, d:-d], x[:, 2 * d :]], dim=2)).relu()
+        places, reads = np.arange(x.shape[1] - 2 * sum(self.dilations)), []
+        for d in reversed(self.dilations):  # a layer computes only what an output depends on
+            places, read = np.unique(places[:, None] + [0, d, 2 * d], return_inverse=True)
+            reads.append(torch.from_numpy(read.ravel()).to(x.device))
+        x = x.index_select(1, torch.from_numpy(places).to(x.device))
+        for read, taps in zip(reversed(reads), self.taps, strict=True):
+            x = taps(x.index_select(1, read).view(len(x), -1, taps.in_features)).relu()
         return self.head(x)[..., 0]
 
 

@@ -67,6 +67,11 @@ def test_cnn_sees_exactly_its_window(radius):
         x = torch.rand(1, 2 * radius + 2, 2, requires_grad=True)
     model(x)[0, 0].backward()
     assert x.grad[0].any(dim=1).tolist() == [True] * (2 * radius + 1) + [False]
+    plain = x.mT
+    for dilation, taps in zip(model.dilations, model.taps, strict=True):
+        kernel = taps.weight.unflatten(1, (3, -1)).mT
+        plain = torch.conv1d(plain, kernel, taps.bias, dilation=dilation).relu()
+    torch.testing.assert_close(model(x), model.head(plain.mT)[..., 0])
 
 
 @torch.no_grad()
