@@ -29,7 +29,7 @@ SHOWN = {
         "curriculum-helix",
         "cells",
     ),
-    "short": ("curriculum", "table-5", "table-6", "curriculum-helix"),
+    "short": ("curriculum", "table-6", "curriculum-helix"),
     "exact": (),
     "planted": ("planted",),
     "scale": ("scale",),

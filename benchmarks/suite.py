@@ -22,6 +22,7 @@ if __name__ == "__main__":
         if suite.is_published(problem, result.spec)
         for key, record in result.records.items()
         if key.estimator in BUILT_IN and record["fingerprint"] == f"built-in {key.estimator}"
+        if "risk" in record
     }
     rows = [(*key, risk) for key, risk in sorted(risks.items())]
     write_csv(path, header, rows)

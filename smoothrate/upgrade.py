@@ -58,7 +58,8 @@ _UNSTATED_BESIDE: dict[str, Values] = {  # by a setting that tells the kind of c
 # `transformer-relu` had this name. It keeps it in such a sweep, so that no curve mixes the two.
 _TRAINED = "transformer-trained"
 _RELU_ONLY = asdict(ReluOptions()).keys() - asdict(TransformerOptions()).keys()
-_BEFORE_SPARSITY = {"stage_steps", "thrift", "wander", "reserve_freedom"}  # a sweep stored them all
+_OF_THE_TRAINER = {"stage_steps", "thrift", "wander", "reserve_freedom"}  # a sweep stores them all
+_UNSTATED_TRAINER = {"sparsity": 0.0, "tries": 1}
 
 
 def _options(estimator: str, stored: Any) -> Any:
@@ -66,7 +67,7 @@ def _options(estimator: str, stored: Any) -> Any:
         return stored
     if estimator == _TRAINED and stored.keys() & _RELU_ONLY:
         return {DESIGN: "transformer-relu"} | stored
-    return {"sparsity": 0.0} | stored if stored.keys() >= _BEFORE_SPARSITY else stored
+    return _UNSTATED_TRAINER | stored if stored.keys() >= _OF_THE_TRAINER else stored
 
 
 def config(stored: Values) -> Values:

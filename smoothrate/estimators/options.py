@@ -83,6 +83,10 @@ class TrainerOptions(Options):
     damping: float = 0.018  # times the batches in an epoch, whose noise it keeps from idle weights
     carried_momentum: float = 0.43  # at most, in standard deviations, into a new basis
     averaging: float = 0.23  # the weight of a step in the running mean of the weights
+    # Early draws can throw a deep or gated network far out. Such a stage is taken again.
+    blow_up: float = 2.0  # its loss is this many times both the last one's and the labels' variance
+    tries: int = 6  # each with steps and draws of half the size
+    recovery: float = 1.1  # the factor by which they grow back in each later stage
     # The curvature.
     memory: float = 0.62  # the weight of earlier stages
     measured: float = 0.47  # the weight of a direction's own scatter, beside the Kronecker product

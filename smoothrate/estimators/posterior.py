@@ -240,6 +240,10 @@ class Posterior:
         self._factors = start.new_ones(*start.shape[:-1], len(layout.places))
         self._lengths, self._memory = layout.by_axis(self._factors), 0.0
 
+    @property
+    def changed_by_a_step(self) -> list[Tensor]:
+        return [self.mean, self.average, self._momentum, self._second]
+
     def load(self, point: Tensor) -> None:
         """Give the module the weights at this point."""
         torch.addcmul(self._centre, self.scale, self.basis.out_of(point), out=self._drawn)

@@ -223,16 +223,27 @@ def _train(members: list[_Member]) -> None:
         return posterior.mean.new_tensor(values).view(*posterior.mean.shape[:-1], 1)
 
     variance = np.array([member.variance for member in members])
-    noise, temperature = variance, 0.0
+    noise, loss, temperature, trust = variance, variance * np.inf, 0.0, 1.0
+    changing = [*posterior.changed_by_a_step, *first.model.buffers()]
     for index, last in enumerate(steps[:, -1].tolist()):
         rows = np.array([[next(own) for own in batches] for _ in range(length)])
         stage.rows.copy_(torch.from_numpy(rows).view(stage.rows.shape))
-        stage.rates.copy_(torch.from_numpy(rates[index]))
         stage.penalties.copy_(torch.from_numpy(penalties[index]))
-        stage.draw_jitters((1 + posterior.curvature).rsqrt_() * temperature**0.5, generators)
         torch.mul(posterior.scale, column(count / 2 / noise), out=stage.weight)
-        next(replays) if replays else stage()
-        if not np.isfinite(loss := read(stage.losses.mean(0))).all():
+        before, usual = [each.clone() for each in changing], np.maximum(loss, variance)
+        for tried in trust * 0.5 ** np.arange(options.tries):
+            if tried < trust:
+                torch._foreach_copy_(changing, before)
+            stage.rates.copy_(torch.from_numpy(tried * rates[index]))
+            deviation = (1 + posterior.curvature).rsqrt_() * (tried * temperature**0.5)
+            stage.draw_jitters(deviation, generators)
+            next(replays) if replays else stage()
+            if ((loss := read(stage.losses.mean(0))) < options.blow_up * usual).all():
+                trust = min(1.0, options.recovery * tried)
+                break
+            if members[1:] and options.tries > 1:
+                raise Diverged("a member of the stack needs smaller steps")
+        if not np.isfinite(loss).all():  # one that is only high comes from outliers in the batches
             raise Diverged(f"the loss was not finite after step {last}")
         posterior.load(posterior.average)
         for trainer, own in zip(trainers, loss.tolist(), strict=True):

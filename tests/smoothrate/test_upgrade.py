@@ -69,14 +69,17 @@ def test_submitted_fits_on_a_space_with_interactions_open_and_resume(tmp_path):
 
 
 @pytest.mark.slow
-def test_fits_of_the_general_trainer_open_and_resume(tmp_path):
-    folder = shutil.copytree(FIXTURES / "general-trainer", tmp_path / "stored")
+@pytest.mark.parametrize(
+    ("name", "constants"), [("general-trainer", (0, 1, 2)), ("pruned-fibres", (1, 6, 4))]
+)
+def test_fits_of_the_general_trainer_open_and_resume(name, constants, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "stored")
     assert exponents(sr.load_result(folder).to_json()) == pytest.approx(
         exponents(strict_json(folder / "result.json"))
     )
     resume(folder)
     options = sr.load_result(folder).fitted("transformer-trained").estimator.options
-    assert (options.sparsity, options.key_size) == (0, 2)
+    assert (options.sparsity, options.tries, options.key_size) == constants
 
 
 def test_an_approximation_opens_and_resumes(stored):

@@ -34,17 +34,21 @@ def test_the_published_verdicts_follow_from_the_records():
 
 
 @pytest.mark.parametrize(
-    ("page", "recipes"), [("README.md", ["paper", "study"]), ("docs/grokadd/results.md", ["study"])]
+    ("page", "column", "recipes"),
+    [
+        ("README.md", "at_budget", ["paper", "paper-short", "study"]),
+        ("docs/grokadd/results.md", "verdict", ["study"]),
+    ],
 )
-def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page, recipes):
+def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page, column, recipes):
     lines = re.findall(r"^\| (\d+) \|(.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
     shown = {number: re.findall(r"\*\*(.*?)\*\*", line) for number, line in lines}
     expected = {str(number): [] for number in range(1, 14)}
     for recipe in recipes:
         for row in published():
-            at_the_end = recipe != "study" or row["budget"] == "6400"
-            if row["number"] and row["recipe"] == recipe and at_the_end:
-                expected[row["number"]].append(row["verdict"])
+            is_judged = int(row["seeds"]) >= 6 and (recipe != "study" or row["budget"] == "6400")
+            if row["number"] and row["recipe"] == recipe and is_judged:
+                expected[row["number"]].append(row[column])
     assert shown == expected and all(expected.values())
 
 

@@ -86,6 +86,44 @@ def test_the_trainer_prunes_idle_fibres_of_channels_and_heads_that_are_in_use():
     assert errors[1] < 2 * known_support < errors[0]
 
 
+class Gated(nn.Module):
+    """A polynomial of degree 32, which a little too much weight throws far out."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(15, 30) for _ in range(5))
+        self.head = nn.Linear(15, 1)
+
+    def forward(self, x):
+        x = x.flatten(1)
+        for layer in self.layers:
+            x = torch.addcmul(x, *layer(x).chunk(2, dim=1))
+        return self.head(x)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_stage_that_blows_up_is_taken_again_with_smaller_steps(seed):
+    def fit(**options):
+        with seeded(seed):
+            trainer = Trainer(TASK, TrainerOptions(**options), Gated())
+            trainer.fit(2 * X - 1, wave(X) + 0.3 * NOISE)
+        return trainer, max(row["loss"] for row in trainer.history)
+
+    guarded, highest = fit()
+    assert highest < 2 and fit(tries=1)[1] > 100
+    assert np.median((guarded.predict(2 * FRESH - 1) - wave(FRESH)) ** 2) < 0.1 * wave(FRESH).var()
+
+
+def test_an_outlier_in_some_stages_is_no_blow_up():
+    x, y = np.tile(X, (4, 1, 1)) - 0.5, np.tile(20 * X[:, :1, 0] - 10 + 0.1 * NOISE, (4, 1))
+    y[0] += 500
+    with seeded(0):
+        module = nn.Sequential(nn.Flatten(), nn.Linear(15, 1))
+        (fit := Trainer(TASK, TrainerOptions(batch=32), module)).fit(x, y / 5)
+    assert max(row["loss"] for row in fit.history) > 4 * (y / 5).var()
+    assert fit.model[1].weight[0, 0].item() == pytest.approx(4, abs=1)
+
+
 def test_a_loss_that_is_not_finite_is_a_divergence():
     module = nn.Sequential(nn.Flatten(), nn.Linear(15, 1), nn.Threshold(0, torch.inf))
     with seeded(0), pytest.raises(Diverged):

@@ -68,7 +68,7 @@ def test_each_network_takes_the_same_steps_in_a_stack(name, stack_sizes):
         ("mlp", {}, "auto", [2] * 3),
         ("mlp", {}, "cpu", [1] * 6),
         ("mlp", {"steps": 2}, "cuda", []),
-        ("transformer-trained", {"stages": 5}, "cuda", [2] * 3),
+        ("transformer-trained", {"stages": 5, "tries": 1}, "cuda", [2] * 3),
         ("transformer-trained", {}, "auto", [1] * 6),
     ],
 )
