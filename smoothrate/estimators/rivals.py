@@ -56,11 +56,11 @@ class DilatedCNN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         places, reads = np.arange(x.shape[1] - 2 * sum(self.dilations)), []
         for d in reversed(self.dilations):  # a layer computes only what an output depends on
-            places, read = np.unique(places[:, None] + [0, d, 2 * d], return_inverse=True)
-            reads.append(torch.from_numpy(read.ravel()).to(x.device))
+            places, inverse = np.unique(places[:, None] + [0, d, 2 * d], return_inverse=True)
+            reads.append(torch.from_numpy(inverse.ravel()).to(x.device))
         x = x.index_select(1, torch.from_numpy(places).to(x.device))
         for read, taps in zip(reversed(reads), self.taps, strict=True):
-            x = taps(x.index_select(1, read).view(len(x), -1, taps.in_features)).relu()
+            x = taps(x.index_select(1, read).view(len(x), -1, 3 * x.shape[2])).relu()
         return self.head(x)[..., 0]
 
 
