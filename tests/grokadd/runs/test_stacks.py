@@ -344,7 +344,7 @@ def test_a_study_on_a_gpu_has_a_job_for_each_stack(tmp_path, monkeypatch):
         study.checked_config()
     on_gpu.device = "cuda"
     trained = []
-    assert on_gpu.job_count() == 1 and on_cpu.job_count() == len(on_cpu.prepare_jobs()) == 6
+    assert [job.count for job in on_gpu.prepare_jobs()] == [6] and len(on_cpu.prepare_jobs()) == 6
     monkeypatch.setattr(
         run_set, "train_runs", lambda *given, options: trained.append((*given, options))
     )
