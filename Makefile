@@ -5,7 +5,7 @@ BIN := .venv/bin
 # By default they spin, and take the cores from the other test process.
 IDLE_THREADS_SLEEP := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
-.PHONY: setup run test quick docs figures check-results benchmarks gpu-bundle gpu-check
+.PHONY: setup run test mypy pytest quick docs figures check-results benchmarks gpu-bundle gpu-check
 
 # Named after its Python, so that another Python gets a new environment.
 MADE_BY := .venv/.made-by-$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
@@ -28,7 +28,12 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
+	$(MAKE) -j2 mypy pytest
+
+mypy: setup
 	$(BIN)/mypy
+
+pytest: setup
 	$(IDLE_THREADS_SLEEP) $(BIN)/python -m pytest -n 2 --dist loadfile
 
 quick: setup

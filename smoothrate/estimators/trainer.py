@@ -198,6 +198,11 @@ def _stacked_gradient(members: list[_Member]) -> Gradient:
     return gradient
 
 
+def _is_writable(buffer: Tensor) -> bool:
+    """As running statistics are. Lazy, sparse and expanded buffers cannot be copied into."""
+    return not is_lazy(buffer) and buffer.layout == torch.strided and buffer.is_contiguous()
+
+
 @flushed_denormals()
 def _train(members: list[_Member]) -> None:
     """Numbers that differ between the fits, such as the noise's variance, are a column."""
@@ -224,7 +229,7 @@ def _train(members: list[_Member]) -> None:
 
     variance = np.array([member.variance for member in members])
     noise, loss, temperature, trust = variance, variance * np.inf, 0.0, 1.0
-    changing = [*posterior.changed_by_a_step, *first.model.buffers()]
+    changing = [*posterior.changed_by_a_step, *filter(_is_writable, first.model.buffers())]
     for index, last in enumerate(steps[:, -1].tolist()):
         rows = np.array([[next(own) for own in batches] for _ in range(length)])
         stage.rows.copy_(torch.from_numpy(rows).view(stage.rows.shape))

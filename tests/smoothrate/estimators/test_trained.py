@@ -92,7 +92,8 @@ class Gated(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(15, 30) for _ in range(5))
-        self.head = nn.Linear(15, 1)
+        self.head, self.unused = nn.Linear(15, 1), nn.LazyBatchNorm1d()
+        self.register_buffer("expanded", torch.ones(1).expand(3))
 
     def forward(self, x):
         x = x.flatten(1)
