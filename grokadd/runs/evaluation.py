@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grokadd.geometry.fit import helix_r2
@@ -103,14 +104,22 @@ class Evaluator:
         accuracies = [each["correct"] / each["total"] for each in cells.values()]
         return {"accuracy": float(np.average(accuracies, weights=sizes)), "cells": cells}
 
+    @cached_property
+    def _modular_pairs(self) -> tuple[NDArray[np.int64], Sequences]:
+        """All that an evaluation reads, as a·p + b in order, and spelled."""
+        task = cast(Modular, self._task)
+        pairs = np.concatenate([*map(stacked, self.probes.values()), sampled_pairs(task)])
+        known = np.unique(pairs @ (task.modulus, 1))
+        return known, task.encode(np.column_stack(divmod(known, task.modulus)))
+
     def _modular_measures(self, task: Modular, embedding: Tensor) -> dict[str, Any]:
         """Accuracies, losses and progress measures read the same pairs, so one pass serves all."""
-        probes, places = {s: stacked(cells) for s, cells in self.probes.items()}, (task.modulus, 1)
-        known = np.unique(np.concatenate([*probes.values(), sampled_pairs(task)]) @ places)
-        table = self._engine.logits(task.encode(np.column_stack(divmod(known, task.modulus))))
+        probes = {split: stacked(cells) for split, cells in self.probes.items()}
+        known, spelled = self._modular_pairs
+        table = self._engine.logits(spelled)
 
         def logits(pairs: Problems) -> Any:
-            return table[np.searchsorted(known, pairs @ places)]
+            return table[np.searchsorted(known, pairs @ (task.modulus, 1))]
 
         given = {split: (logits(probes[split]), self._spelled[split].targets()) for split in probes}
         row = self._accuracies({s: each.argmax(1) == true for s, (each, true) in given.items()})

@@ -254,9 +254,10 @@ class Trainer:
 
     @property
     def _has_stalled(self) -> bool:
+        if not self.epoch_ended:
+            return False
         noted, since = self.progress.epoch_losses, self.training.phase_change
-        losses = [loss for step, loss in noted if step > since]
-        return self.epoch_ended and has_stalled(losses, STOP_EPOCHS)
+        return has_stalled([loss for step, loss in noted if step > since], STOP_EPOCHS)
 
     @property
     def evaluation_due(self) -> bool:

@@ -25,7 +25,7 @@ from smoothrate.estimators.interface import Diverged
 from smoothrate.estimators.options import TrainerOptions
 
 _AXES = 3  # further axes of a tensor are merged into its third
-_FIBRES, _PLACES = _AXES, _AXES + 1  # a tensor's fibres count as one more axis
+_PLACES = _AXES + 1  # a tensor's fibres count as one more axis
 _LONGEST_AXIS = 512  # a longer one keeps its own basis, since eigenvectors cost its cube
 _REMEMBERED = 25  # about this many gradients make a covariance
 _TINY = 1e-20
