@@ -6,7 +6,7 @@ folder. An exception or a dead worker costs one job: it comes back as a `Failure
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -73,6 +73,12 @@ class Resources:
         """Refuse a cluster that cannot be used, while nothing is written yet."""
         if self.scheduler is not None:
             check_cluster(self.scheduler)
+
+    def for_a_job(self, prefers_cpu: bool) -> "Resources":
+        """With device "auto", a job that is faster without a GPU stays off it."""
+        may_use_gpu = self.scheduler is not None or resolve_device(self.device) == "cuda"
+        stays_off = prefers_cpu and self.device == "auto" and may_use_gpu
+        return replace(self, device="cpu") if stays_off else self
 
     @property
     def local_workers(self) -> int:

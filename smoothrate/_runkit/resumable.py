@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from smoothrate._runkit.device import resolve_device
 from smoothrate._runkit.folder import CONFIG, RESULT, Stopwatch, claim
 from smoothrate._runkit.jobs import Resources, run_jobs
 from smoothrate._runkit.presentation import duration, progress_bar
@@ -36,7 +35,7 @@ class Job:
     store: Callable[[Any, float], str | None]
     cost: float = 1.0  # its share of the time, roughly
     count: int = 1  # of the fits or runs that it does together
-    prefers_cpu: bool = False  # with device "auto", it stays off a GPU
+    prefers_cpu: bool = False  # see `Resources.for_a_job`
 
 
 class JobFolder(ABC):
@@ -122,11 +121,10 @@ def _one_at_a_time(resources: Resources) -> Iterator[Perform]:
 
 def _by_device(jobs: list[Job], resources: Resources) -> list[tuple[list[Job], Resources]]:
     """Beside a GPU, the jobs that are faster without it go first, on every core."""
-    may_use_gpu = resources.scheduler is not None or resolve_device(resources.device) == "cuda"
     groups = [(jobs, resources)]
-    if resources.device == "auto" and may_use_gpu:
+    if (on_cpu := resources.for_a_job(prefers_cpu=True)) != resources:
         groups = [
-            ([job for job in jobs if job.prefers_cpu], replace(resources, device="cpu")),
+            ([job for job in jobs if job.prefers_cpu], on_cpu),
             ([job for job in jobs if not job.prefers_cpu], resources),
         ]
     return [(group, place) for group, place in groups if group]

@@ -141,7 +141,7 @@ class BuiltIn:
     @property
     def is_generally_trained(self) -> bool:
         options = _built_options(self.name, self.changes)
-        return isinstance(options, TrainerOptions) and getattr(options, "optimizer", None) is None
+        return isinstance(options, TrainerOptions) and options.is_general
 
     def __call__(self, task: Task) -> Estimator:
         entry = BUILT_IN[design_of(self.name, self.changes)]

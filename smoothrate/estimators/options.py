@@ -120,6 +120,11 @@ class TrainerOptions(Options):
         for name in ("momentum", "second_momentum", "averaging", "memory", "measured"):
             check_real(name, getattr(self, name), 0, 0.99999)
 
+    @property
+    def is_general(self) -> bool:
+        """Whether the general trainer takes the steps."""
+        return True
+
     def peak_rate(self, observations: int) -> float:
         return self.rate * max(observations / REFERENCE, 1) ** -self.rate_decay
 
@@ -167,6 +172,10 @@ class LoopOptions(TrainerOptions):
         check_real("trial_fraction", self.trial_fraction, 0, 1)
         check_real("beta2", self.beta2, 0, 0.99999)
         check_integer("held_out", self.held_out, 2, 4096)
+
+    @property
+    def is_general(self) -> bool:
+        return self.optimizer is None
 
     def choices(self) -> list[tuple[float, float]]:
         """The plain loop's pairs of a learning rate and a decay."""

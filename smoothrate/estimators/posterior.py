@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smoothrate._runkit.arrays import Floats
 from smoothrate.estimators.interface import Diverged
 from smoothrate.estimators.options import TrainerOptions
 
@@ -243,6 +244,10 @@ class Posterior:
     @property
     def changed_by_a_step(self) -> list[Tensor]:
         return [self.mean, self.average, self._momentum, self._second]
+
+    def column(self, values: Floats) -> Tensor:
+        """A number for each fit, in the shape that scales its row."""
+        return self.mean.new_tensor(values).view(*self.mean.shape[:-1], 1)
 
     def load(self, point: Tensor) -> None:
         """Give the module the weights at this point."""

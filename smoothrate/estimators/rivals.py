@@ -4,6 +4,7 @@ All but `PlainTransformer` are given standardised inputs.
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,17 @@ class WindowMLP(nn.Module):
         return self.layers(x.unfold(1, self.window, 1).flatten(2))[..., 0]
 
 
+@lru_cache(maxsize=16)
+def _reads(dilations: tuple[int, ...], length: int, device: torch.device) -> list[Tensor]:
+    """The tokens that the outputs depend on, and then the places that each layer's taps read."""
+    places, reads = np.arange(length - 2 * sum(dilations)), list[Any]()
+    for d in reversed(dilations):
+        places, inverse = np.unique(places[:, None] + [0, d, 2 * d], return_inverse=True)
+        reads.insert(0, inverse.ravel())
+    with torch.inference_mode(False):  # a later fit takes gradients through them
+        return [torch.tensor(each).to(device) for each in (places, *reads)]
+
+
 class DilatedCNN(nn.Module):
     """Convolutions of three taps at dilations 1, 2, 4, … that just cover the window, then an MLP.
 
@@ -54,12 +66,9 @@ class DilatedCNN(nn.Module):
         self.head = relu_network([sizes[-1], width, width, 1])
 
     def forward(self, x: Tensor) -> Tensor:
-        places, reads = np.arange(x.shape[1] - 2 * sum(self.dilations)), []
-        for d in reversed(self.dilations):  # a layer computes only what an output depends on
-            places, inverse = np.unique(places[:, None] + [0, d, 2 * d], return_inverse=True)
-            reads.append(torch.from_numpy(inverse.ravel()).to(x.device))
-        x = x.index_select(1, torch.from_numpy(places).to(x.device))
-        for read, taps in zip(reversed(reads), self.taps, strict=True):
+        needed, *reads = _reads(tuple(self.dilations), x.shape[1], x.device)
+        x = x.index_select(1, needed)
+        for read, taps in zip(reads, self.taps, strict=True):
             x = taps(x.index_select(1, read).view(len(x), -1, 3 * x.shape[2])).relu()
         return self.head(x)[..., 0]
 

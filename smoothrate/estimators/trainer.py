@@ -21,56 +21,11 @@ from smoothrate.estimators.interface import Diverged, Estimator, Task
 from smoothrate.estimators.loop import PlainLoop, like, predict_in_pieces, squared_loss
 from smoothrate.estimators.options import LoopOptions, TrainerOptions
 from smoothrate.estimators.posterior import Posterior, as_real, ramp
+from smoothrate.estimators.stage import Gradient, Stage, on_host
 
 _LEAST_NOISE = 1e-8  # of the labels' variance, so that exact labels leave some penalty
 
-# From a batch's rows to its mean squared error. It writes that error's gradient, as a flat vector.
-Gradient = Callable[[Tensor, Tensor], Tensor | float]
 Outcome = TypeVar("Outcome")
-
-
-class Stage:
-    """Some steps. They read and write only tensors that last, so that a GPU can replay them."""
-
-    def __init__(self, posterior: Posterior, gradient: Gradient, steps: int, batch: int) -> None:
-        self._posterior, self._gradient, flat = posterior, gradient, posterior.mean
-        self.rows = flat.new_zeros((steps, *flat.shape[:-1], batch), dtype=torch.long)
-        self.rates, self.penalties = flat.new_zeros(2, steps)
-        self.losses, self.weight = flat.new_zeros(steps, *flat.shape[:-1]), torch.zeros_like(flat)
-        self.gradients = flat.new_zeros(steps, *flat.shape)
-        self.jitters = flat.new_zeros((steps + 1) // 2, *flat.shape)
-        each = self.rows, self.rates, self.penalties, self.losses, self.gradients
-        self._steps = list(zip(*each, strict=True))
-
-    def draw_jitters(self, deviation: Tensor, generators: list[torch.Generator | None]) -> None:
-        for jitter in self.jitters.view(len(self.jitters), len(generators), -1):
-            for row, generator in zip(jitter, generators, strict=True):
-                row.normal_(generator=generator)
-        self.jitters.mul_(deviation)
-
-    def __call__(self) -> None:
-        posterior = self._posterior
-        for index, (rows, rate, penalty, loss, gradient) in enumerate(self._steps):
-            jitter = self.jitters[index // 2]  # opposite draws cancel most of each other's noise
-            posterior.load(posterior.mean - jitter if index % 2 else posterior.mean + jitter)
-            loss[...] = self._gradient(rows, gradient)
-            turned = posterior.basis.into(gradient * self.weight)
-            posterior.step(turned.addcmul_(posterior.mean, penalty), rate)
-
-
-def _replayed(stage: Stage) -> Iterator[None]:
-    """Each item runs the stage: the first as it is, and the others as a CUDA graph."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        stage()  # libraries set themselves up for a stream on first use, which cannot be captured
-    torch.cuda.current_stream().wait_stream(side)
-    yield
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        stage()
-    while True:
-        graph.replay()
-        yield
 
 
 class Progress(TypedDict):
@@ -95,11 +50,8 @@ class Trainer:
     def fit(self, x: Floats, y: Floats) -> None:
         self.history: list[Progress] = []
         model = self.model.train()
-        member = _Member(self, like(model, x), like(model, y), float(y.var()) or 1.0)
-        if join := _join.get():
-            join(member._replace(generator=_copy_of_generator(member.x.device)))
-        else:
-            _train([member])
+        train = _joins_a_stack.get(lambda member: _train([member]))
+        train(_Member(self, like(model, x), like(model, y), float(y.var()) or 1.0))
         model.eval().zero_grad()
         self.details: dict[str, float] = {"steps": self.history[-1]["step"]}
 
@@ -131,7 +83,7 @@ class Trainer:
 
 
 def trainer_for(task: Task, options: LoopOptions, module: nn.Module) -> Estimator:
-    return (Trainer if options.optimizer is None else PlainLoop)(task, options, module)
+    return (Trainer if options.is_general else PlainLoop)(task, options, module)
 
 
 class _Member(NamedTuple):
@@ -147,7 +99,7 @@ def _copy_of_generator(device: torch.device) -> torch.Generator:
     return torch.Generator(device).set_state(state)
 
 
-_join: ContextVar[Callable[[_Member], None] | None] = ContextVar("join", default=None)
+_joins_a_stack: ContextVar[Callable[[_Member], None]] = ContextVar("joins_a_stack")
 
 
 def as_a_stack(fits: Sequence[Callable[[], Outcome]]) -> list[Outcome]:
@@ -161,19 +113,22 @@ def as_a_stack(fits: Sequence[Callable[[], Outcome]]) -> list[Outcome]:
     """
     waiting, members, outcomes = enumerate(fits), list[_Member](), dict[int, Outcome]()
 
-    def go_on(*arrived: _Member) -> None:
-        members.extend(arrived)
+    def go_on() -> None:
         for index, fit in waiting:
             outcomes[index] = fit()
         if members:
             _train(members)
             members.clear()
 
-    token = _join.set(go_on)
+    def join(member: _Member) -> None:
+        members.append(member._replace(generator=_copy_of_generator(member.x.device)))
+        go_on()
+
+    token = _joins_a_stack.set(join)
     try:
         go_on()
     finally:
-        _join.reset(token)
+        _joins_a_stack.reset(token)
     return [outcomes[index] for index in range(len(fits))]
 
 
@@ -198,72 +153,56 @@ def _stacked_gradient(members: list[_Member]) -> Gradient:
     return gradient
 
 
-def _is_writable(buffer: Tensor) -> bool:
-    """As running statistics are. Lazy, sparse and expanded buffers cannot be copied into."""
-    return not is_lazy(buffer) and buffer.layout == torch.strided and buffer.is_contiguous()
+def _schedule(options: TrainerOptions, observations: int) -> tuple[Floats, Floats]:
+    """(stages, steps): the learning rates, and the shares of the prior's penalty."""
+    length = options.stage_steps
+    steps = np.arange(1, options.stage_count(observations) * length + 1).reshape(-1, length)
+    falling = (1 - (steps - 1) / steps.size) / options.falling_fraction
+    shape = np.minimum(steps / options.rising_steps, falling).clip(max=1)
+    penalties = ramp(options.first_penalty, 1, steps / steps.size / options.penalty_fraction)
+    return options.peak_rate(observations) * shape, penalties
+
+
+def _noise_of(loss: Floats, posterior: Posterior, temperature: float, observations: int) -> Floats:
+    """Cold draws make up for only a part of the noise that the weights have fitted."""
+    fitted = posterior.options.optimism * (1 - temperature) * on_host(posterior.freedom())
+    return loss / np.maximum(1 - fitted / observations, 1e-3)
 
 
 @flushed_denormals()
 def _train(members: list[_Member]) -> None:
-    """Numbers that differ between the fits, such as the noise's variance, are a column."""
     (first, x, y, *_), trainers = members[0], [member.trainer for member in members]
     options, count, length = first.options, y.numel(), first.options.stage_steps
     size = min(max(len(x) // 2, 2), max(2, options.batch_size(count) // y.shape[1]))
     batches, epoch = [_batches(len(x), size, each.task.seed) for each in trainers], len(x) / size
-    generators = [member.generator for member in members]
     posterior = Posterior([list(each.weights.values()) for each in trainers], options, epoch)
     gradient = _stacked_gradient(members) if members[1:] else first.gradient_on(x, y)
-    stage = Stage(posterior, gradient, length, size)
-    replays = _replayed(stage) if first.replays and x.is_cuda else None
+    generators, replays = [member.generator for member in members], first.replays and x.is_cuda
+    stage = Stage(posterior, gradient, size, generators, first.model.buffers(), replays=replays)
 
-    steps = np.arange(1, options.stage_count(count) * length + 1).reshape(-1, length)
-    falling = (1 - (steps - 1) / steps.size) / options.falling_fraction
-    rates = options.peak_rate(count) * np.minimum(steps / options.rising_steps, falling).clip(max=1)
-    penalties = ramp(options.first_penalty, 1, steps / steps.size / options.penalty_fraction)
-
-    def read(values: Tensor) -> Floats:
-        return values.cpu().double().numpy().reshape(-1)
-
-    def column(values: Floats) -> Tensor:
-        return posterior.mean.new_tensor(values).view(*posterior.mean.shape[:-1], 1)
-
+    rates, penalties = _schedule(options, count)
     variance = np.array([member.variance for member in members])
-    noise, loss, temperature, trust = variance, variance * np.inf, 0.0, 1.0
-    changing = [*posterior.changed_by_a_step, *filter(_is_writable, first.model.buffers())]
-    for index, last in enumerate(steps[:, -1].tolist()):
+    noise, loss, temperature = variance, variance * np.inf, 0.0
+    for index, last in enumerate(range(length, rates.size + 1, length)):
         rows = np.array([[next(own) for own in batches] for _ in range(length)])
         stage.rows.copy_(torch.from_numpy(rows).view(stage.rows.shape))
         stage.penalties.copy_(torch.from_numpy(penalties[index]))
-        torch.mul(posterior.scale, column(count / 2 / noise), out=stage.weight)
-        before, usual = [each.clone() for each in changing], np.maximum(loss, variance)
-        for tried in trust * 0.5 ** np.arange(options.tries):
-            if tried < trust:
-                torch._foreach_copy_(changing, before)
-            stage.rates.copy_(torch.from_numpy(tried * rates[index]))
-            deviation = (1 + posterior.curvature).rsqrt_() * (tried * temperature**0.5)
-            stage.draw_jitters(deviation, generators)
-            next(replays) if replays else stage()
-            if ((loss := read(stage.losses.mean(0))) < options.blow_up * usual).all():
-                trust = min(1.0, options.recovery * tried)
-                break
-            if members[1:] and options.tries > 1:
-                raise Diverged("a member of the stack needs smaller steps")
+        torch.mul(posterior.scale, posterior.column(count / 2 / noise), out=stage.weight)
+        loss = stage.take(rates[index], temperature, np.maximum(loss, variance))
         if not np.isfinite(loss).all():  # one that is only high comes from outliers in the batches
             raise Diverged(f"the loss was not finite after step {last}")
         posterior.load(posterior.average)
         for trainer, own in zip(trainers, loss.tolist(), strict=True):
             trainer.note({"step": last, "loss": own})
-        if (done := last / steps.size) == 1:
+        if (done := last / rates.size) == 1:
             break
         loss = np.maximum(loss, _LEAST_NOISE * variance)
         if (warmth := (1 - done) / options.cooling_fraction) >= 1:
-            # Cold draws make up for only a part of the noise that the weights have fitted.
-            fitted = options.optimism * (1 - temperature) * read(posterior.freedom()) / count
-            found = np.minimum(loss / np.maximum(1 - fitted, 1e-3), variance)
+            found = np.minimum(_noise_of(loss, posterior, temperature, count), variance)
             noise = noise + (found - noise) * (options.noise_rate if index else 1)
         # Successive gradients differ by the noise of their batches, and of their draws.
         unit = count / np.sqrt(8 * (length - 1) * (epoch + temperature / 2) * loss * noise)
         growth = posterior.evidence(done, rates[index, -1]) if index and warmth >= 1 else None
-        posterior.renew(stage.gradients.diff(dim=0) * column(unit), growth)
+        posterior.renew(stage.gradients.diff(dim=0) * posterior.column(unit), growth)
         heat = done / options.heating_fraction
         temperature = ramp(options.first_temperature, options.temperature, heat) * min(warmth, 1)

@@ -243,7 +243,7 @@ class Fit(Sample):
 
 
 def fit_together(fits: list[Fit], device: str) -> list[Outcome]:
-    """As a stack, if there are several. If one blows up or the card is too small, one by one."""
+    """As a stack, if there are several. If one diverges or the card is too small, one by one."""
     if len(fits) > 1:
         from torch import OutOfMemoryError  # torch is slow to load
 

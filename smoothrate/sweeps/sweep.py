@@ -265,10 +265,10 @@ class Sweep(Experiment):
 
     def _stack_size(self, name: str, n: int) -> int:
         """On a local GPU a network's repeats train together, unless each has a time limit."""
-        source, place, problem = self.sources[name], self.resources, self.spec.problem
-        if place.scheduler or place.timeout or (source.prefers_cpu and place.device == "auto"):
-            return 1
-        if resolve_device(place.device) == "cpu" or not source.can_stack:
+        source, problem = self.sources[name], self.spec.problem
+        place = self.resources.for_a_job(source.prefers_cpu)
+        is_on_a_local_gpu = place.scheduler is None and resolve_device(place.device) == "cuda"
+        if not is_on_a_local_gpu or place.timeout or not source.can_stack:
             return 1
         inputs = n * (self.spec.draws.outputs + 2 * problem.radius) * problem.channels
         return max(1, min(LARGEST_STACK, _STACKED_INPUTS // inputs))

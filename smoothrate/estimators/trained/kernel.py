@@ -25,7 +25,7 @@ from smoothrate._runkit.simd import (
     total,
     zeros,
 )
-from smoothrate.estimators.trainer import Gradient
+from smoothrate.estimators.stage import Gradient
 from smoothrate.spaces.smoothness import Singles
 
 _EXTRA = 8  # room in a token for the key and the features

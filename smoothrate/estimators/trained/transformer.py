@@ -15,8 +15,9 @@ from smoothrate._runkit.seeds import seeded
 from smoothrate.estimators.interface import Task
 from smoothrate.estimators.loop import like
 from smoothrate.estimators.options import TransformerOptions
+from smoothrate.estimators.stage import Gradient
 from smoothrate.estimators.trained.kernel import fused_gradient
-from smoothrate.estimators.trainer import Gradient, Progress, Trainer
+from smoothrate.estimators.trainer import Progress, Trainer
 
 _SPREAD = 12**-0.5  # of a channel, as the network gets it
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly, so units of each width cover the range

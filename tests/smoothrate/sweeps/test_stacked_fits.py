@@ -14,6 +14,7 @@ from smoothrate.estimators import trainer
 from smoothrate.estimators.factories import BUILT_IN, BuiltIn
 from smoothrate.estimators.interface import Diverged
 from smoothrate.estimators.options import TrainerOptions
+from smoothrate.estimators.stage import Stage
 
 pytestmark = pytest.mark.slow
 NETWORKS = [name for name in BUILT_IN if BuiltIn(name).is_generally_trained]
@@ -45,13 +46,27 @@ def assert_members_end_as_alone(make, task, stack_sizes, tolerance):
     assert stack_sizes == [2, 1, 1]
 
 
-def test_each_member_has_its_own_prior_curvature_and_noise(device, stack_sizes):
+def small_network(task, **options):
     # Few weights and float64, since rounding decides the eigenvectors of a deficient covariance.
-    def make(task):
-        layers = nn.Conv1d(4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(3, 2)
-        return trainer.Trainer(task, TrainerOptions(stages=10), nn.Sequential(*layers).double())
+    module = nn.Sequential(nn.Conv1d(4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(3, 2))
+    return trainer.Trainer(task, TrainerOptions(stages=10, **options), module.double())
 
-    assert_members_end_as_alone(make, replace(TASK, device=device), stack_sizes, 1e-6)
+
+def test_each_member_has_its_own_prior_curvature_and_noise(device, stack_sizes):
+    assert_members_end_as_alone(small_network, replace(TASK, device=device), stack_sizes, 1e-6)
+
+
+def test_only_the_member_that_blows_up_takes_smaller_steps(stack_sizes, monkeypatch):
+    due, draw = [], Stage._draw_jitters
+
+    def noting(stage, size, is_due):
+        due.append(is_due.tolist())
+        draw(stage, size, is_due)
+
+    monkeypatch.setattr(Stage, "_draw_jitters", noting)
+    hasty = partial(small_network, rate=5.0)
+    assert_members_end_as_alone(hasty, replace(TASK, device="cpu"), stack_sizes, 1e-6)
+    assert [True, False] in due
 
 
 @pytest.mark.gpu
@@ -68,7 +83,7 @@ def test_each_network_takes_the_same_steps_in_a_stack(name, stack_sizes):
         ("mlp", {}, "auto", [2] * 3),
         ("mlp", {}, "cpu", [1] * 6),
         ("mlp", {"steps": 2}, "cuda", []),
-        ("transformer-trained", {"stages": 5, "tries": 1}, "cuda", [2] * 3),
+        ("transformer-trained", {"stages": 5}, "cuda", [2] * 3),
         ("transformer-trained", {}, "auto", [1] * 6),
     ],
 )

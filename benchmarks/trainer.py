@@ -1,0 +1,48 @@
+"""`python -m benchmarks.trainer`: what the general trainer gains over tuned AdamW, on the suite.
+
+It fits three networks under AdamW. The general trainer's fits of the same draws are shipped.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+
+import smoothrate as sr
+from smoothrate._runkit.presentation import table
+from smoothrate.curves.power_law import jackknife
+
+NETWORKS = ("mlp", "gated-convolution", "linear-attention")
+
+
+def under_adamw(network: str) -> str:
+    return f"{network}-adamw"
+
+
+def gain(card: sr.Scorecard, network: str) -> list[str]:
+    """AdamW's score over the trainer's. Both had the same draws, so the jackknife is paired."""
+    names, results = (under_adamw(network), network), card.results.values()
+    risks = np.hstack([result.risks(name) for name in names for result in results])
+
+    def log_gain(means: np.ndarray) -> float:
+        return float(np.subtract(*np.log(means).reshape(2, -1)).mean())
+
+    theirs, ours = (card[name] for name in names)
+    low, high = (math.exp(end or 0) for end in jackknife(log_gain, risks))
+    each = [(theirs.problems[p] or math.nan) / (ours.problems[p] or math.nan) for p in card.results]
+    scores = [f"{score:.3g}" for score in (ours.score, theirs.score)]
+    overall = f"{math.exp(log_gain(risks.mean(axis=0))):.2f} ({low:.2f} to {high:.2f})"
+    return [network, *scores, overall, *(f"{ratio:.2f}" for ratio in each)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", default=NETWORKS)
+    parser.add_argument("--out", type=Path, default=Path("runs/trainer"))
+    parser.add_argument("--workers", type=int)
+    asked = parser.parse_args()
+    tuned = {under_adamw(name): sr.estimator(name, optimizer="adamw") for name in asked.networks}
+    scorecard = sr.run_suite(tuned, out=asked.out, workers=asked.workers)
+    header = ["", "the trainer", "AdamW", "the gain", *scorecard.results]
+    print(table(header, [gain(scorecard, name) for name in asked.networks]))
