@@ -94,7 +94,7 @@ class Stage:
 
     def _draw_jitters(self, size: Floats, is_due: Floats) -> None:
         for normals in self._normals.view(len(self._normals), len(size), -1):
-            for fit in np.flatnonzero(is_due):
+            for fit in np.flatnonzero(is_due).tolist():
                 normals[fit].normal_(generator=self._generators[fit])
         deviation = (1 + self._posterior.curvature).rsqrt_() * self._posterior.column(size)
         torch.mul(self._normals, deviation, out=self._jitters)
