@@ -1,9 +1,12 @@
+import gc
 import os
 import signal
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+gc.set_threshold(100_000)  # collections took a sixth of the time that numba needs to compile
 
 settings.register_profile(
     "quick",
