@@ -5,9 +5,11 @@ device.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -20,6 +22,21 @@ Gradient = Callable[[Tensor, Tensor], Tensor | float]
 
 def on_host(values: Tensor) -> Floats:
     return values.cpu().double().numpy().reshape(-1)
+
+
+def _take_steps(
+    posterior: Posterior,
+    gradient_of: Gradient,
+    weight: Tensor,
+    jitters: Tensor,
+    steps: Sequence[tuple[Tensor, ...]],
+) -> None:
+    for index, (rows, rate, penalty, loss, gradient) in enumerate(steps):
+        jitter = jitters[index // 2]  # opposite draws cancel most of each other's noise
+        posterior.load(posterior.mean - jitter if index % 2 else posterior.mean + jitter)
+        loss[...] = gradient_of(rows, gradient)
+        turned = posterior.basis.into(gradient * weight)
+        posterior.step(turned.addcmul_(posterior.mean, penalty), rate)
 
 
 def _replayed(steps: Callable[[], None]) -> Iterator[None]:
@@ -58,7 +75,7 @@ class Stage:
         *,
         replays: bool,
     ) -> None:
-        self._posterior, self._gradient, self._generators = posterior, gradient, generators
+        self._posterior, self._generators = posterior, generators
         steps, flat, fits = posterior.options.stage_steps, posterior.mean, posterior.mean.shape[:-1]
         self.rows = flat.new_zeros((steps, *fits, batch), dtype=torch.long)
         self.penalties, self.weight = flat.new_zeros(steps), torch.zeros_like(flat)
@@ -66,9 +83,11 @@ class Stage:
         self._rates, self._losses = flat.new_zeros(steps, *fits, 1), flat.new_zeros(steps, *fits)
         self._normals, self._jitters = flat.new_zeros(2, (steps + 1) // 2, *flat.shape)
         each = self.rows, self._rates, self.penalties, self._losses, self.gradients
-        self._steps = list(zip(*each, strict=True))
+        by_step = list(zip(*each, strict=True))
+        # Not a method: a graph in a cycle of references might be freed during a later capture.
+        run = partial(_take_steps, posterior, gradient, self.weight, self._jitters, by_step)
+        self._run = _replayed(run).__next__ if replays else run
         self._changing = [*posterior.changed_by_a_step, *filter(_is_writable, buffers)]
-        self._replays = _replayed(self._take_steps) if replays else None
         self._trust = np.ones(len(generators))
 
     def take(self, rates: Floats, temperature: float, usual_loss: Floats) -> Floats:
@@ -84,7 +103,7 @@ class Stage:
                 size[is_due] /= 2
             self._rates.copy_(torch.from_numpy(np.outer(rates, size)).view_as(self._rates))
             self._draw_jitters(size * temperature**0.5, is_due)
-            next(self._replays) if self._replays else self._take_steps()
+            self._run()
             loss = on_host(self._losses.mean(0))
             is_due &= ~(loss < options.blow_up * usual_loss)
             if not is_due.any():
@@ -92,18 +111,9 @@ class Stage:
         self._trust = np.where(is_due, self._trust, np.minimum(1, options.recovery * size))
         return loss
 
-    def _draw_jitters(self, size: Floats, is_due: Floats) -> None:
+    def _draw_jitters(self, size: Floats, is_due: NDArray[np.bool_]) -> None:
         for normals in self._normals.view(len(self._normals), len(size), -1):
             for fit in np.flatnonzero(is_due).tolist():
                 normals[fit].normal_(generator=self._generators[fit])
         deviation = (1 + self._posterior.curvature).rsqrt_() * self._posterior.column(size)
         torch.mul(self._normals, deviation, out=self._jitters)
-
-    def _take_steps(self) -> None:
-        posterior = self._posterior
-        for index, (rows, rate, penalty, loss, gradient) in enumerate(self._steps):
-            jitter = self._jitters[index // 2]  # opposite draws cancel most of each other's noise
-            posterior.load(posterior.mean - jitter if index % 2 else posterior.mean + jitter)
-            loss[...] = self._gradient(rows, gradient)
-            turned = posterior.basis.into(gradient * self.weight)
-            posterior.step(turned.addcmul_(posterior.mean, penalty), rate)

@@ -1,5 +1,7 @@
 """On a GPU, the repeats of a built-in network train as one stack."""
 
+import gc
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -109,3 +111,20 @@ def test_a_stack_that_fails_is_fitted_one_by_one(trouble, monkeypatch, tmp_path,
         result = sr.measure_rate(SPACE, brief, out=tmp_path, **SWEEP | {"repeats": repeats})
     assert np.isfinite(result.risks("brief")).all()
     assert "reusing 6 of 12 fits" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_fits_graph_is_freed_as_it_ends_and_not_during_a_later_capture(monkeypatch):
+    graphs, graph = [], torch.cuda.CUDAGraph
+
+    def noted():
+        graphs.append(weakref.ref(made := graph()))
+        return made
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", noted)
+    gc.disable()
+    try:
+        predictions(sr.estimator("transformer-trained", stages=4, stage_steps=2), TASK, 0)
+        assert [each() for each in graphs] == [None]
+    finally:
+        gc.enable()
