@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import defaultdict
 from functools import cache
 
 import pytest
@@ -37,12 +38,14 @@ def test_the_published_verdicts_follow_from_the_records():
     ("page", "column", "recipes"),
     [
         ("README.md", "at_budget", ["paper", "paper-short", "study"]),
-        ("docs/grokadd/results.md", "verdict", ["study"]),
+        ("docs/grokadd/results.md", "verdict", ["study", "paper-short"]),
     ],
 )
 def test_the_manual_gives_each_of_the_papers_claims_its_published_verdict(page, column, recipes):
     lines = re.findall(r"^\| (\d+) \|(.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
-    shown = {number: re.findall(r"\*\*(.*?)\*\*", line) for number, line in lines}
+    shown = defaultdict(list)
+    for number, line in lines:
+        shown[number] += re.findall(r"\*\*(.*?)\*\*", line)
     expected = {str(number): [] for number in range(1, 14)}
     for recipe in recipes:
         for row in published():
