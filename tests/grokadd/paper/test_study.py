@@ -262,6 +262,7 @@ def test_a_branch_ends_as_it_would_have_alone_in_fewer_steps(
 def test_a_dry_run_counts_the_steps_that_budgets_share_once(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(design, "ARMS", {arm: values | TINY for arm, values in ARMS.items()})
     monkeypatch.setattr(cost, "_step_seconds", lambda *_: 360.0)
+    monkeypatch.setattr(cost, "_scoring_seconds", lambda *_: 0.0)
     flags = ["--budgets", 40, 80, "--repeats", 1, "--workers", 1, "--device", "cpu", "--dry-run"]
     assert call("grokadd.study", "tokens", *flags, "--out", tmp_path) == 0
     # Two arms, whose cool-down starts at step 16 of 40: 2 × (40 + 80 - 16) steps of 0.1 h.
