@@ -2,7 +2,7 @@ PYTHON ?= python3
 OUT ?= runs
 DEVICE := cuda
 BIN := .venv/bin
-INSTALL ?= $(BIN)/python -m pip install
+INSTALLER ?= $(BIN)/python -m pip install
 # By default they spin, and take the cores from the other test process.
 IDLE_THREADS_SLEEP := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4
 
@@ -18,7 +18,7 @@ $(MADE_BY):
 	touch $@
 
 .venv/.ready: pyproject.toml constraints.txt $(MADE_BY)
-	$(INSTALL) --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALLER) --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 run: setup
