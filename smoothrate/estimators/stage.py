@@ -6,6 +6,7 @@ device.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,12 @@ from smoothrate.estimators.posterior import Posterior
 
 # From a batch's rows to its mean squared error. It writes that error's gradient, as a flat vector.
 Gradient = Callable[[Tensor, Tensor], Tensor | float]
+
+
+class Steps(NamedTuple):
+    rows: NDArray[np.int64]  # (steps, fits, batch)
+    rates: Floats
+    penalties: Floats  # as shares of the prior's
 
 
 def on_host(values: Tensor) -> Floats:
@@ -62,7 +69,7 @@ def _is_writable(buffer: Tensor) -> bool:
 class Stage:
     """Its steps read and write only tensors that last, so that a GPU can replay them.
 
-    The caller fills in `rows`, `penalties` and `weight`, and afterwards reads `gradients`.
+    Afterwards, `gradients` holds the gradient of each step.
     """
 
     def __init__(
@@ -77,31 +84,37 @@ class Stage:
     ) -> None:
         self._posterior, self._generators = posterior, generators
         steps, flat, fits = posterior.options.stage_steps, posterior.mean, posterior.mean.shape[:-1]
-        self.rows = flat.new_zeros((steps, *fits, batch), dtype=torch.long)
-        self.penalties, self.weight = flat.new_zeros(steps), torch.zeros_like(flat)
+        self._rows = flat.new_zeros((steps, *fits, batch), dtype=torch.long)
+        self._penalties, self._weight = flat.new_zeros(steps), torch.zeros_like(flat)
         self.gradients = flat.new_zeros(steps, *flat.shape)
         self._rates, self._losses = flat.new_zeros(steps, *fits, 1), flat.new_zeros(steps, *fits)
         self._normals, self._jitters = flat.new_zeros(2, (steps + 1) // 2, *flat.shape)
-        each = self.rows, self._rates, self.penalties, self._losses, self.gradients
+        each = self._rows, self._rates, self._penalties, self._losses, self.gradients
         by_step = list(zip(*each, strict=True))
         # Not a method: a graph in a cycle of references might be freed during a later capture.
-        run = partial(_take_steps, posterior, gradient, self.weight, self._jitters, by_step)
+        run = partial(_take_steps, posterior, gradient, self._weight, self._jitters, by_step)
         self._run = _replayed(run).__next__ if replays else run
         self._changing = [*posterior.changed_by_a_step, *filter(_is_writable, buffers)]
         self._trust = np.ones(len(generators))
 
-    def take(self, rates: Floats, temperature: float, usual_loss: Floats) -> Floats:
+    def take(
+        self, steps: Steps, precision: Floats, temperature: float, usual_loss: Floats
+    ) -> Floats:
         """Returns each fit's loss. One that blows up goes back, and halves its steps and draws.
 
-        The others of its stack go back with it, and repeat exactly what they did.
+        The others of its stack go back with it, and repeat exactly what they did. `precision`
+        turns a mean squared error into the sample's negative log-likelihood.
         """
+        self._rows.copy_(torch.from_numpy(steps.rows).view_as(self._rows))
+        self._penalties.copy_(torch.from_numpy(steps.penalties))
+        torch.mul(self._posterior.scale, self._posterior.column(precision), out=self._weight)
         options, before = self._posterior.options, [each.clone() for each in self._changing]
         size, is_due = self._trust.copy(), np.ones(len(self._trust), bool)
         for attempt in range(options.tries):
             if attempt:
                 torch._foreach_copy_(self._changing, before)
                 size[is_due] /= 2
-            self._rates.copy_(torch.from_numpy(np.outer(rates, size)).view_as(self._rates))
+            self._rates.copy_(torch.from_numpy(np.outer(steps.rates, size)).view_as(self._rates))
             self._draw_jitters(size * temperature**0.5, is_due)
             self._run()
             loss = on_host(self._losses.mean(0))

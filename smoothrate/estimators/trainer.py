@@ -21,7 +21,7 @@ from smoothrate.estimators.interface import Diverged, Estimator, Task
 from smoothrate.estimators.loop import PlainLoop, like, predict_in_pieces, squared_loss
 from smoothrate.estimators.options import LoopOptions, TrainerOptions
 from smoothrate.estimators.posterior import Posterior, as_real, ramp
-from smoothrate.estimators.stage import Gradient, Stage, on_host
+from smoothrate.estimators.stage import Gradient, Stage, Steps, on_host
 
 _LEAST_NOISE = 1e-8  # of the labels' variance, so that exact labels leave some penalty
 
@@ -185,10 +185,8 @@ def _train(members: list[_Member]) -> None:
     noise, loss, temperature = variance, variance * np.inf, 0.0
     for index, last in enumerate(range(length, rates.size + 1, length)):
         rows = np.array([[next(own) for own in batches] for _ in range(length)])
-        stage.rows.copy_(torch.from_numpy(rows).view(stage.rows.shape))
-        stage.penalties.copy_(torch.from_numpy(penalties[index]))
-        torch.mul(posterior.scale, posterior.column(count / 2 / noise), out=stage.weight)
-        loss = stage.take(rates[index], temperature, np.maximum(loss, variance))
+        steps = Steps(rows, rates[index], penalties[index])
+        loss = stage.take(steps, count / 2 / noise, temperature, np.maximum(loss, variance))
         if not np.isfinite(loss).all():  # one that is only high comes from outliers in the batches
             raise Diverged(f"the loss was not finite after step {last}")
         posterior.load(posterior.average)
