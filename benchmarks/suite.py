@@ -22,11 +22,15 @@ def default_fits(folder: str | Path) -> Risks:
     for problem, result in sr.load_result(folder).results.items():
         if not suite.is_published(problem, result.spec):
             continue
+        defaults = {
+            name
+            for name in result.spec.estimators
+            if name in BUILT_IN
+            and all_options(name, result.spec.options_of(name)) == all_options(name, {})
+        }
         for key, record in result.records.items():
             name = key.estimator
-            if name not in BUILT_IN or record["fingerprint"] != f"built-in {name}":
-                continue
-            if all_options(name, result.spec.options_of(name)) != all_options(name, {}):
+            if name not in defaults or record["fingerprint"] != f"built-in {name}":
                 continue
             if "risk" not in record:
                 sys.exit(f"{name} failed on {problem} at n = {key.n}, so nothing was shipped")

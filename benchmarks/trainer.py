@@ -4,7 +4,7 @@ It fits three networks under AdamW. The general trainer's fits of the same draws
 """
 
 import argparse
-import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +29,12 @@ def gain(card: sr.Scorecard, network: str) -> list[str]:
         return float(np.subtract(*np.log(means).reshape(2, -1)).mean())
 
     theirs, ours = (card[name] for name in names)
-    low, high = (math.exp(end or 0) for end in jackknife(log_gain, risks))
-    each = [(theirs.problems[p] or math.nan) / (ours.problems[p] or math.nan) for p in card.results]
+    if not (theirs.score and ours.score):
+        sys.exit(f"{network} has no gain, since fits are missing: {theirs.skipped | ours.skipped}")
+    interval = " to ".join(f"{end:.2f}" for end in np.exp(jackknife(log_gain, risks)))
+    each = np.array([*theirs.problems.values()]) / np.array([*ours.problems.values()])
     scores = [f"{score:.3g}" for score in (ours.score, theirs.score)]
-    overall = f"{math.exp(log_gain(risks.mean(axis=0))):.2f} ({low:.2f} to {high:.2f})"
+    overall = f"{theirs.score / ours.score:.2f} ({interval})"
     return [network, *scores, overall, *(f"{ratio:.2f}" for ratio in each)]
 
 
