@@ -29,7 +29,7 @@ SHOWN = {
         "curriculum-helix",
         "cells",
     ),
-    "short": ("table-2", "depth", "curriculum", "table-6", "curriculum-helix"),
+    "short": ("table-2", "depth", "cells", "table-4", "curriculum", "table-6", "curriculum-helix"),
     "exact": (),
     "planted": ("planted",),
     "scale": ("scale",),
