@@ -29,7 +29,10 @@ SHOWN = {
         "curriculum-helix",
         "cells",
     ),
-    "short": ("table-2", "depth", "cells", "table-4", "curriculum", "table-6", "curriculum-helix"),
+    "short": (
+        *(f"table-{number}" for number in (2, 4, 6)),
+        *("depth", "tokens", "cells", "curriculum", "curriculum-helix"),
+    ),
     "exact": (),
     "planted": ("planted",),
     "scale": ("scale",),
