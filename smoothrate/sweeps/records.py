@@ -9,7 +9,7 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -158,10 +158,10 @@ def read_records(folder: Path, spec: Spec) -> dict[Key, Record]:
 PROBLEM = "problem.json"
 _SUPERSEDED = "superseded"
 _EQUIVALENTS = "identities.txt"  # hashes of other code that gave the same fits
-_ROUNDING = 1e-6
+_ROUNDING, _MAGNIFIED = 1e-6, 1e-4
 _REPEATS_TRIED = 8  # at the smallest size, of code that has changed
 _RETOUCHED, _TIPPED = 0.01, 0.05  # how far a built-in's fits may move: every one, and one alone
-_DOUBTS, _NUDGES, _DEVIATIONS = 3, 7, 6.0
+_DOUBTS, _NUDGES, _MOST_NUDGES, _DEVIATIONS = 3, 7, 31, 6.0
 _DIVERGED = 1e100  # stands for the risk of such a fit
 
 
@@ -236,6 +236,18 @@ def _log_risk(outcome: Outcome) -> float:
 
 def _gap(first: Outcome, second: Outcome) -> float:
     return abs(_log_risk(first) - _log_risk(second))
+
+
+def is_among(stored: float, risks: list[float], further: Iterable[float]) -> bool:
+    """Whether a stored log risk belongs with those that rounding gives today.
+
+    A fit that magnifies rounding may end in a rarer basin, which a few risks miss. So `further`
+    ones are drawn, until one of them lies as far out as the stored one.
+    """
+    mean, deviation = float(np.mean(risks)), float(np.std(risks))
+    if abs(stored - mean) <= _DEVIATIONS * deviation:
+        return True
+    return deviation > _MAGNIFIED and any((risk - mean) / (stored - mean) >= 1 for risk in further)
 
 
 class _Nudged:
@@ -318,12 +330,16 @@ class StoredFits:
     def _is_within_scatter(self, perform: Perform, record: Record, again: Outcome) -> bool:
         """Whether rounding, or randomness that no seed reaches, moves the fit this far."""
         fit, reseed = self.fit(key_of(record)), again.get("device") != record.get("device")
-        outcomes = [again]
-        for nudge in range(_NUDGES):
-            nudged = Parcel[Factory](partial(_Nudged, fit.factory, nudge, reseed))
-            outcomes.append(self._again(perform, record, replace(fit, factory=nudged)))
-        risks = [_log_risk(outcome) for outcome in outcomes if not isinstance(outcome, Failure)]
-        return bool(abs(_log_risk(record) - np.mean(risks)) <= _DEVIATIONS * np.std(risks))
+
+        def nudged(nudges: range) -> Iterator[float]:
+            for nudge in nudges:
+                factory = Parcel[Factory](partial(_Nudged, fit.factory, nudge, reseed))
+                outcome = self._again(perform, record, replace(fit, factory=factory))
+                if not isinstance(outcome, Failure):
+                    yield _log_risk(outcome)
+
+        risks = [_log_risk(again), *nudged(range(_NUDGES))]
+        return is_among(_log_risk(record), risks, nudged(range(_NUDGES, _MOST_NUDGES)))
 
     def _come_out_again(self, perform: Perform, records: list[Record]) -> bool:
         """Of code that is not known to have changed, allowing for another machine.
