@@ -66,7 +66,8 @@ def draw_shortening() -> None:
                 axes.plot(*zip(*points, strict=True), color=colours[label], label=label)
         axes.set(title=cell, xlabel="learning rate × step")
     figure.axes[0].set_ylabel("test accuracy, %")
-    figure.axes[0].legend(frameon=False)
+    lines = {line.get_label(): line for line in figure.axes[0].lines}  # one entry for all seeds
+    figure.axes[0].legend(lines.values(), lines, frameon=False)
     figure.savefig(FIGURES / "shortening.png", dpi=130)
 
 
