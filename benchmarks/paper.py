@@ -66,7 +66,7 @@ def draw_shortening() -> None:
                 axes.plot(*zip(*points, strict=True), color=colours[label], label=label)
         axes.set(title=cell, xlabel="learning rate × step")
     figure.axes[0].set_ylabel("test accuracy, %")
-    lines = {line.get_label(): line for line in figure.axes[0].lines}  # one entry for all seeds
+    lines = {str(line.get_label()): line for line in figure.axes[0].lines}  # one for all seeds
     figure.axes[0].legend(lines.values(), lines, frameon=False)
     figure.savefig(FIGURES / "shortening.png", dpi=130)
 
