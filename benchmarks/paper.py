@@ -16,7 +16,7 @@ from grokadd.paper.running import StudyFolder
 from grokadd.runs.recipes import PAPER
 from grokadd.runs.training import Options
 from smoothrate._runkit.jobs import Resources
-from smoothrate._runkit.presentation import COLOURS, new_figure
+from smoothrate._runkit.presentation import COLOURS, legend_entries, new_figure
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, FIGURES = ROOT / "benchmarks/results/paper", ROOT / "docs/figures"
@@ -30,8 +30,14 @@ SHOWN = {
         "cells",
     ),
     "short": (
-        *(f"table-{number}" for number in (2, 4, 6)),
-        *("depth", "tokens", "cells", "curriculum", "curriculum-helix"),
+        "table-2",
+        "table-4",
+        "table-6",
+        "depth",
+        "tokens",
+        "cells",
+        "curriculum",
+        "curriculum-helix",
     ),
     "exact": (),
     "planted": ("planted",),
@@ -66,8 +72,7 @@ def draw_shortening() -> None:
                 axes.plot(*zip(*points, strict=True), color=colours[label], label=label)
         axes.set(title=cell, xlabel="learning rate × step")
     figure.axes[0].set_ylabel("test accuracy, %")
-    lines = {str(line.get_label()): line for line in figure.axes[0].lines}  # one for all seeds
-    figure.axes[0].legend(lines.values(), lines, frameon=False)
+    figure.axes[0].legend(*legend_entries(figure), frameon=False)
     figure.savefig(FIGURES / "shortening.png", dpi=130)
 
 

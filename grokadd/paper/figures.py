@@ -14,7 +14,7 @@ from grokadd.paper.arms import BASELINE, SHAPES
 from grokadd.paper.tables import Value
 from grokadd.tasks import published
 from grokadd.tasks.settings import CELLS
-from smoothrate._runkit.presentation import COLOURS, new_figure
+from smoothrate._runkit.presentation import COLOURS, legend_entries, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -127,8 +127,7 @@ def _draw_table(heading: str, rows: dict[str, str], columns: list[Column]) -> "F
         _draw_column(axes, column, list(rows))
     grid[0].set_yticks(range(len(rows)), rows.values())
     grid[0].set(ylim=(len(rows) - 0.5, -0.5), ylabel=heading)
-    entries = {line.get_label(): line for axes in grid for line in axes.lines}
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(*legend_entries(figure), loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 

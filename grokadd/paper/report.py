@@ -24,6 +24,7 @@ from grokadd.tasks.settings import CELLS
 from smoothrate._runkit.folder import REPORT, RESULT, provenance
 from smoothrate._runkit.presentation import (
     COLOURS,
+    legend_entries,
     literal,
     new_figure,
     save_figure,
@@ -84,13 +85,8 @@ def claims_figure(verdicts: list[Verdict]) -> "Figure":
     figure = new_figure(max(7.0, 3.3 * columns), 0.7 + 2.3 * rows)
     for place, by_budget in enumerate(panels, 1):
         _draw_claim(figure.add_subplot(rows, columns, place), by_budget)
-    entries = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
     figure.legend(
-        entries.values(), entries, loc="outside upper center", ncols=2 * columns, frameon=False
+        *legend_entries(figure), loc="outside upper center", ncols=2 * columns, frameon=False
     )
     figure.supylabel("budget, in steps", fontsize="medium")
     return figure

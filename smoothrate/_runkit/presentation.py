@@ -137,6 +137,16 @@ def new_figure(width: float, height: float) -> "Figure":
     return figure_class()(figsize=(width, height), layout="constrained")
 
 
+def legend_entries(figure: "Figure") -> tuple[list[Any], list[str]]:
+    """The handles and labels of all its axes, with each label once."""
+    entries = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    return list(entries.values()), list(entries)
+
+
 def save_figure(figure: "Figure", stem: Path) -> None:
     """Write `stem`.png and `stem`.pdf."""
     with warnings.catch_warnings(record=True) as caught:
