@@ -30,10 +30,9 @@ SHOWN = {
         "cells",
     ),
     "short": (
-        "table-2",
-        "table-4",
-        "table-6",
+        *(f"table-{number}" for number in (2, 3, 4, 6)),
         "depth",
+        "depth-cells",
         "tokens",
         "cells",
         "curriculum",
