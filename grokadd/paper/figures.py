@@ -41,10 +41,9 @@ def panels(runs: ByArm, titles: dict[str, str]) -> "Figure | None":
     figure = new_figure(max(6, 2.6 * columns), 1.3 + 2.1 * rows)
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     for axes, (arm, title) in zip(grid.flat, titles.items(), strict=False):
-        for place, run in enumerate(runs[arm]):
+        for run in runs[arm]:
             for colour, (name, (label, style)) in zip(COLOURS, _LINES.items(), strict=False):
-                shown = None if place else label
-                axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=shown)
+                axes.plot(run.curves["step"], run.curves[name], style, color=colour, label=label)
         if change := runs[arm][0].phase_change:
             axes.axvline(change, color="grey", linewidth=1, label="second phase begins")
         axes.set(title=textwrap.fill(title, _TITLE_LINE), ylim=(-0.02, 1.02))
@@ -53,8 +52,7 @@ def panels(runs: ByArm, titles: dict[str, str]) -> "Figure | None":
         axes.remove()
     figure.supxlabel("step", fontsize="medium")
     figure.supylabel("accuracy, or fraction of variance", fontsize="medium")
-    drawn = max((axes.get_legend_handles_labels() for axes in figure.axes), key=lambda h: len(h[0]))
-    figure.legend(*drawn, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*legend_entries(figure), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from smoothrate._runkit.arrays import Floats
-from smoothrate._runkit.presentation import curve_style, literal, new_figure, table
+from smoothrate._runkit.presentation import curve_style, legend_entries, literal, new_figure, table
 from smoothrate.curves.curve import draw_curve, named
 from smoothrate.spaces.piecewise import Piecewise
 
@@ -59,8 +59,7 @@ def _attention_panels(shown: list[tuple["Curves", str, int]], columns: int) -> "
         axes.grid(alpha=0.25)
     for axes in panels[::columns]:
         axes.set(ylabel="mean attention weight")
-    fullest = max(panels, key=lambda axes: len(axes.lines))
-    figure.legend(*fullest.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.legend(*legend_entries(figure), loc="outside right center", frameon=False)
     return figure
 
 
