@@ -101,7 +101,7 @@ _HELIX = ("r2", "r2_paper", "linear", "circular", "p_value", "importance")
 _MACHINE = ("versions", "platform", "device", "wall_seconds")
 
 
-def _curves(run: "Run") -> dict[str, tuple[float, ...]]:
+def curves_of(run: "Run") -> dict[str, tuple[float, ...]]:
     from grokadd.runs.run import learning_curves  # torch is slow to load, and no report needs it
 
     curves = learning_curves(run, run.settings.cells)
@@ -138,7 +138,7 @@ def outcome_of(run: "Run", patched: bool, drawn: bool) -> Outcome:
         phase_change=run.plan.training.phase_change,
         epoch_steps=run.plan.epoch_steps,
         training_set=_training_set(run),
-        curves=_curves(run),
+        curves=curves_of(run),
         test={k: result["test"][k] for k in ("correct", "total", "mse", "cells")} if whole else {},
         helix=_helix(run, result["helix"]) if whole else {},
         patching={name: run.patch_helix(chosen) for name, chosen in periods.items()},

@@ -5,10 +5,19 @@ import re
 from collections import defaultdict
 from functools import cache
 
+import numpy as np
 import pytest
 from support import ROOT
 
-from benchmarks.paper import CLAIMS, RESULTS, SHOWN, open_study
+from benchmarks.paper import (
+    CLAIMS,
+    RESULTS,
+    SHOWN,
+    early_stop,
+    open_study,
+    read_all_cells,
+    short_on_all_cells,
+)
 from grokadd.paper.catalogue import STUDIES
 from grokadd.paper.report import judge_study, run_row
 
@@ -88,3 +97,15 @@ def test_a_drawn_table_puts_each_seed_and_the_papers_value_in_their_row(
     assert len(listed) >= 6
     assert drawn("one seed") == pytest.approx([scale * float(r[column]) for r in listed])
     assert drawn("the paper") == theirs
+
+
+def test_the_manual_quotes_the_exact_run_on_all_cells():
+    page = (ROOT / "docs/grokadd/results.md").read_text("utf-8")
+    exact, shortened = read_all_cells(), short_on_all_cells()
+    assert f"at epoch {early_stop(exact)} of 1,000" in page
+    assert f"is lowest at epoch {np.argmin(exact['validation_loss']) + 1}." in page
+    for progress in (1.0, 2.0, 4.0):
+        loss = np.interp(progress / 1e-4, exact["step"], exact["loss"])
+        short = [np.interp(progress / 0.002, run["step"], run["loss"]) for run in shortened]
+        spread = f"{np.median(short):.3f} ({min(short):.3f} to {max(short):.3f})"
+        assert f"| {progress} | {loss:.3f} | {spread} |" in page
