@@ -103,7 +103,8 @@ def test_the_manual_quotes_the_exact_run_on_all_cells():
     page = (ROOT / "docs/grokadd/results.md").read_text("utf-8")
     exact, shortened = read_all_cells(), short_on_all_cells()
     assert f"at epoch {early_stop(exact)} of 1,000" in page
-    assert f"is lowest at epoch {np.argmin(exact['validation_loss']) + 1}." in page
+    assert f"passes 50% at epoch {np.argmax(np.array(exact['test']) >= 0.5) + 1}." in page
+    assert f"{len(exact['step'])} of the paper's 1,000 epochs" in page
     for progress in (1.0, 2.0, 4.0):
         loss = np.interp(progress / 1e-4, exact["step"], exact["loss"])
         short = [np.interp(progress / 0.002, run["step"], run["loss"]) for run in shortened]
