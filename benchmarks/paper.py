@@ -24,7 +24,7 @@ from grokadd.runs.recipes import PAPER, PAPER_SHORT
 from grokadd.runs.run import Run
 from grokadd.runs.training import Options, train
 from smoothrate._runkit.jobs import Resources
-from smoothrate._runkit.presentation import COLOURS, legend_entries, new_figure
+from smoothrate._runkit.presentation import COLOURS, legend_entries, new_figure, write_csv
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, FIGURES = ROOT / "benchmarks/results/paper", ROOT / "docs/figures"
@@ -94,9 +94,7 @@ def train_all_cells(folder: str, epochs: int) -> None:
 def store_all_cells(run: Run) -> None:
     validation = tuple(round(row["validation"]["loss"], 6) for row in run.history)
     curves = curves_of(run) | {"validation_loss": validation}
-    with ALL_CELLS.open("w", encoding="utf-8", newline="") as table:
-        rows = zip(*curves.values(), strict=True)
-        csv.writer(table, lineterminator="\n").writerows([list(curves), *rows])
+    write_csv(ALL_CELLS, list(curves), zip(*curves.values(), strict=True))
 
 
 def read_all_cells() -> dict[str, list[float]]:
@@ -127,8 +125,9 @@ def draw_all_cells() -> None:
     losses.plot(progress, exact["loss"], "k", label="paper")
     losses.plot(progress, exact["validation_loss"], color=COLOURS[0], label="its validation loss")
     accuracies.plot(progress, np.multiply(exact["test"], 100), "k")
+    stop = progress[early_stop(exact) - 1]
     for axes in figure.axes:
-        axes.axvline(progress[early_stop(exact) - 1], color="grey", ls=":", label="its early stop")
+        axes.axvline(stop, color="grey", ls=":", label="its early stop")
         axes.set(xlabel="learning rate × step", xscale="log", xlim=(0.2, 45))
     losses.set(ylabel="training loss", ylim=(1.55, 2.25))  # the first fall would hide the plateau
     accuracies.set_ylabel("test accuracy, %")
