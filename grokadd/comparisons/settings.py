@@ -22,6 +22,8 @@ class StudySettings:
     """muon or adamw; by default the recipe's."""
     lr: float | None = None
     """Peak learning rate; by default the recipe's, or that of an optimizer other than its own."""
+    warmup: int | None = None
+    """Steps over which the learning rate rises linearly to its peak; by default the recipe's."""
     dropout: float | None = None
     """Dropout probability; by default the recipe's."""
     seed: int = 0

@@ -24,6 +24,7 @@ from smoothrate._runkit.storage import DamagedFile
 KIND = "grokadd study"
 MAX_REPEATS, MAX_BUDGETS = 1000, 10
 _KEPT = ("repeats", "equal")  # unless they are given, a folder keeps its own
+_OF_EVERY_RUN = ("recipe", "optimizer", "lr", "warmup", "dropout")
 _REPLACING = {"optimizer": "optimizer", "lr": "lr", "rates": "lr", "dropout": "dropout"}
 
 
@@ -77,8 +78,8 @@ class Design:
 
     def plan(self, key: RunKey) -> RunPlan:
         settings, arm = self.settings, dict(ARMS[key.arm])
-        values = {name: getattr(settings, name) for name in ("recipe", "optimizer", "dropout")}
-        values |= {"steps": key.budget or settings.steps, "seed": key.seed, "lr": settings.lr}
+        values = {name: getattr(settings, name) for name in _OF_EVERY_RUN}
+        values |= {"steps": key.budget or settings.steps, "seed": key.seed}
         if "recipe" not in arm:
             shape = key.arm if key.arm in SHAPES else BASELINE
             values["lr"] = _rates(settings).get(shape, settings.lr)

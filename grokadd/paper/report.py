@@ -207,7 +207,7 @@ def _trained_as(design: Design) -> str:
     plans = [design.plan(key) for key in design.keys(arms_of(design.held), design.seeds[:1])]
     names = {"recipe": "recipe", "optimizer": "optimiser", "lr": "learning rate"}
     parts = []
-    for name, word in (names | {"dropout": "dropout"}).items():
+    for name, word in (names | {"warmup": "warm-up", "dropout": "dropout"}).items():
         values = sorted({plan.values[name] for plan in plans})
         parts.append(f"{word} {' or '.join(map(str, values))}")
     return f"{', '.join(parts).capitalize()}, and equal {design.settings.equal}"

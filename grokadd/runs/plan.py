@@ -349,6 +349,8 @@ def refuse_idle(request: Request, plan: RunPlan) -> None:
                 raise InputError(
                     f"{name} is {request[name]!r}, but your own model decides that; drop it"
                 )
+    if "warmup" in changed and plan.user.schedule is not None:
+        raise InputError(f"warmup is {request['warmup']}, but your schedule decides that; drop it")
     if "locality" in changed and plan.model.position_code != "coupled":
         raise InputError("locality counts columns; give coupled positions, or drop it")
     if curriculum == "none" and "phase_share" in changed:

@@ -29,6 +29,8 @@ class OptimizerSettings:
     """muon or adamw; by default the recipe's."""
     lr: float
     """Peak learning rate; by default the recipe's, or that of an optimizer other than its own."""
+    warmup: int
+    """Steps over which the learning rate rises linearly to its peak; by default the recipe's."""
     weight_decay: float
     """Decoupled weight decay; by default the recipe's."""
     embedding_rate: float | None = None
@@ -39,7 +41,6 @@ class OptimizerSettings:
     momentum: float
     beta2: float
     clip: float  # the gradient's largest norm; 0 for none
-    warmup: int
     decay_share: float  # the last fraction of the steps, over which `lr` falls to zero
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from grokadd.comparisons.statistics import Arrival
 from grokadd.grokking.delays import Rise
 from grokadd.paper import design, report, running
 from grokadd.paper.arms import ARMS
-from grokadd.paper.catalogue import STUDIES
+from grokadd.paper.catalogue import ALL, STUDIES
 from grokadd.paper.design import design_for
 from grokadd.runs import recipes
 from grokadd.runs.folder import load_tensors
@@ -282,6 +282,16 @@ def test_each_shape_has_its_rate_and_the_bridge_changes_one_thing_at_a_time(tmp_
     assert changes == [{"optimizer", "lr"}, {"dropout"}, {"answer_only"}]
 
 
+def test_a_warm_up_reaches_every_arm_and_changes_nothing_else(tmp_path):
+    plain, warmed = (
+        design_for(tmp_path, "all", {"recipe": "paper-short", "repeats": 1} | flags).plans(ALL)
+        for flags in ({}, {"warmup": 500})
+    )
+    assert {key: plan.values for key, plan in warmed.items()} == {
+        key: plan.values | {"warmup": 500} for key, plan in plain.items()
+    }
+
+
 @pytest.mark.slow
 def test_an_early_folder_shows_its_stored_verdicts_and_is_judged_by_todays_rule(
     outcome, tmp_path, no_figures
@@ -309,6 +319,7 @@ def test_an_early_folder_shows_its_stored_verdicts_and_is_judged_by_todays_rule(
         (["bridge", "--dropout", 0.2], "drop --dropout"),
         (["bridge", "--rates", "64x4=0.1"], "drop --rates"),
         (["grokking", "--recipe", "fast"], "drop --recipe"),
+        (["depth", "--warmup", -1], "warmup"),
         (["depth", "--equal", "time"], "steps, epochs"),
         (["depth", "--most-repeats", 7], "most_repeats"),
         (["depth", "--only-seeds", 6], "only_seeds"),

@@ -118,6 +118,16 @@ def test_all_parts_together_follow_a_plain_loop(tmp_path):
     assert list(run.plot().lines[0].get_ydata()) == list(run.to_frame()["train"])
 
 
+def test_a_warm_up_is_a_linear_rise_of_the_schedule(tmp_path):
+    def trained(name, **settings):
+        run = ga.train(tmp_path / name, **TINY | {"recipe": "modular"}, **settings, **HERE)
+        return weights(ga.load_run(run.folder).model)
+
+    warmed = trained("flag", warmup=4)
+    assert torch.equal(warmed, trained("own", schedule=lambda step, _: min(1, (step + 1) / 4)))
+    assert not torch.equal(warmed, trained("recipe"))
+
+
 @pytest.mark.parametrize("recipe", ["paper", "fast"])
 def test_the_fused_engine_gives_another_loss_its_own_logits_and_gradients(recipe):
     plan = resolve({"recipe": recipe, "width": 16, "layers": 2})

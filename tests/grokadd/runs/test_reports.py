@@ -147,6 +147,7 @@ def test_a_config_is_repeated_on_another_task(tmp_path):
         ({"model": Recurrent, "width": 32}, "width is 32, but your own model"),
         ({"model": Recurrent, "dropout": 0.1}, "dropout is 0.1, but your own model"),
         ({"phase_share": 0.2}, "give a curriculum"),
+        ({"warmup": 7, "schedule": lambda step, steps: 1.0}, "warmup is 7, but your schedule"),
         ({"curriculum": "free", "freeze_embedding": True}, "nothing free"),
         ({"task": type("Clash", (Larger,), {"extra_scores": lambda *_: {"total": {}}})()}, "taken"),
     ],
