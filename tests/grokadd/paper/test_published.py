@@ -18,7 +18,7 @@ from benchmarks.paper import (
     read_all_cells,
     short_on_all_cells,
 )
-from grokadd.paper.catalogue import STUDIES
+from grokadd.paper.catalogue import ALL, STUDIES
 from grokadd.paper.report import judge_study, run_row
 
 pytestmark = pytest.mark.slow
@@ -31,6 +31,11 @@ def stored(name):
 
 def published():
     return list(csv.DictReader((RESULTS / CLAIMS).read_text("utf-8").splitlines()))
+
+
+def test_the_shortened_study_has_a_record_of_every_run():
+    study = stored("short")
+    assert study.outcomes.keys() == study.design.plans(ALL).keys()
 
 
 def test_the_published_verdicts_follow_from_the_records():
