@@ -38,6 +38,14 @@ def test_the_shortened_study_has_a_record_of_every_run():
     assert study.outcomes.keys() == study.design.plans(ALL).keys()
 
 
+def test_the_manual_quotes_the_rerun_with_a_warm_up():
+    study, page = stored("warm-up"), (ROOT / "docs/grokadd/results.md").read_text("utf-8")
+    (found,) = (v for v in judge_study(study.design, study.outcomes) if v["seeds"])
+    margin = "{median:.0f}% of the budget ({low:.0f} to {high:.0f})".format(**found)
+    assert (study.design.settings.warmup, found["seeds"]) == (500, 6)
+    assert f"claim {found['number']} {found['verdict']},** by {margin}" in page
+
+
 def test_the_published_verdicts_follow_from_the_records():
     verdicts = [v for s in map(stored, SHOWN) for v in judge_study(s.design, s.outcomes)]
     verdicts, rows = [found for found in verdicts if found["seeds"]], published()
